@@ -1,0 +1,86 @@
+"""Heads for timm and torchvision backbones: fine-grained classification, retrieval, set pooling."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .blocks.actionvlad import ActionVLADPool
+    from .blocks.cas import CasAttention
+    from .blocks.fourier import FourierKernelEncoder
+    from .blocks.ghostvlad import GhostVLADPool
+    from .blocks.netvlad import NetVLADPool
+    from .blocks.semantic import SemanticProjectionHead
+    from .blocks.tree import BinaryNeuralTree
+    from .models.build import build_head, build_model
+    from .models.calibration import calibrate
+    from .models.collate import collate_sets
+    from .models.foreign import import_netvlad
+    from .models.load import extend_model, load_model, swap_classes
+    from .models.model import Model
+    from .models.objective import Objective
+    from .spec.contract import Context, block
+    from .spec.errors import SpecError
+    from .spec.registry import list_blocks, register
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ActionVLADPool",
+    "BinaryNeuralTree",
+    "CasAttention",
+    "Context",
+    "FourierKernelEncoder",
+    "GhostVLADPool",
+    "Model",
+    "NetVLADPool",
+    "Objective",
+    "SemanticProjectionHead",
+    "SpecError",
+    "block",
+    "build_head",
+    "build_model",
+    "calibrate",
+    "collate_sets",
+    "extend_model",
+    "import_netvlad",
+    "list_blocks",
+    "load_model",
+    "register",
+    "swap_classes",
+]
+
+# Names load on first use, so that listing blocks waits for no torch, and a VLAD pool for no timm.
+_HOMES = {
+    "blocks.actionvlad": ["ActionVLADPool"],
+    "blocks.cas": ["CasAttention"],
+    "blocks.fourier": ["FourierKernelEncoder"],
+    "blocks.ghostvlad": ["GhostVLADPool"],
+    "blocks.netvlad": ["NetVLADPool"],
+    "blocks.semantic": ["SemanticProjectionHead"],
+    "blocks.tree": ["BinaryNeuralTree"],
+    "models.build": ["build_head", "build_model"],
+    "models.calibration": ["calibrate"],
+    "models.collate": ["collate_sets"],
+    "models.foreign": ["import_netvlad"],
+    "models.load": ["extend_model", "load_model", "swap_classes"],
+    "models.model": ["Model"],
+    "models.objective": ["Objective"],
+    "spec.contract": ["Context", "block"],
+    "spec.errors": ["SpecError"],
+    "spec.registry": ["list_blocks", "register"],
+}
+
+if not TYPE_CHECKING:  # Type checkers would take every misspelt name as valid.
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return import_module(".testing", __name__)
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f".{home}", __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

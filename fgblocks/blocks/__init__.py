@@ -1,0 +1,1 @@
+"""Standalone modules, one idea a file. They know nothing of specs."""

@@ -1,0 +1,75 @@
+"""ActionVLAD: Girdhar et al., CVPR 2017."""
+
+from torch import Tensor, nn
+
+from ..ops.fitting import CalibrationData
+from ..ops.sets import frames_to_set
+from . import _vlad
+from ._checks import positive
+
+
+class ActionVLADPool(nn.Module):
+    """The NetVLAD sum over all frames and positions of a clip.
+
+    Frames (B, T, D, H, W) with an optional mask (B, T); or one map (B, D, H, W) or a set
+    (B, N, D) with an optional mask (B, N) -> (B, K·D).
+
+    Args:
+        dim: Width D of a descriptor.
+        clusters: Number K of centres.
+        alpha: Sharpness that calibration gives the assignment; None fits it to the data.
+        normalize_input: L2-normalise each descriptor.
+        normalize_clusters: L2-normalise each cluster's sum.
+        normalize_output: L2-normalise the result.
+        eps: Floor of the per-cluster norm.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        clusters: int = 64,
+        alpha: float | None = None,
+        normalize_input: bool = True,
+        normalize_clusters: bool = True,
+        normalize_output: bool = True,
+        eps: float = 1e-3,
+    ) -> None:
+        super().__init__()
+        positive(alpha=alpha)
+        self.centroids, self.assign = _vlad.create(dim, clusters, 0, True, eps)
+        self.normalize_input, self.normalize_clusters = normalize_input, normalize_clusters
+        self.normalize_output, self.eps, self.alpha = normalize_output, eps, alpha
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.finish(self.accumulate(x, mask))
+
+    def forward_aux(
+        self, x: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Also gives `assignment`, (B, N, K), frame after frame."""
+        x, mask = self._descriptors(x, mask)
+        return self(x, mask), {"assignment": _vlad.assignment(self, x, mask)}
+
+    def accumulate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The raw sums (B, K, D), which add across chunks of a clip."""
+        return _vlad.accumulate(self, *self._descriptors(x, mask))
+
+    def finish(self, sums: Tensor) -> Tensor:
+        """Raw sums (B, K, D) -> (B, K·D)."""
+        return _vlad.finish(self, sums)
+
+    def calibrate(self, data: CalibrationData) -> None:
+        """Set the centres by k-means, and the assignment from them."""
+        _vlad.calibrate(self, data, self.alpha)
+
+    def _descriptors(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        dim = self.assign.in_features
+        if x.ndim in (3, 4):
+            return x, mask
+        if x.ndim != 5 or x.shape[2] != dim:
+            raise ValueError(
+                f"ActionVLADPool expects frames (B, T, {dim}, H, W), a map (B, {dim}, H, W) "
+                f"or a set (B, N, {dim}), got shape {tuple(x.shape)}"
+            )
+        return frames_to_set(x, mask)

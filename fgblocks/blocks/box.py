@@ -1,0 +1,44 @@
+"""The localiser's box regression in T-CNN: Xu et al., IJCAI 2018."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.numerics import widen
+from ._checks import expect_vector, positive
+
+
+class BoxRegression(nn.Module):
+    """Pass vectors (B, D) on unchanged, and regress the object's box from them on the side."""
+
+    def __init__(self, dim: int, *, weight: float = 0.85) -> None:
+        super().__init__()
+        positive(weight=weight)
+        self.loss_weight = weight
+        self.fc = nn.Linear(dim, 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+    def forward_aux(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Also gives `box`, (B, 4): centre x, centre y, width, height, as fractions."""
+        expect_vector(x, self.fc.in_features, "BoxRegression")
+        # Boxes vary by tenths around the middle; unscaled, each optimiser step would overshoot.
+        return x, {"box": 0.5 + widen(self.fc(x)) / self.fc.in_features**0.5}
+
+    def loss(
+        self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        predicted, box = aux["box"], targets["box"]
+        if box.shape != predicted.shape:
+            raise ValueError(
+                f"the box target must have shape {tuple(predicted.shape)}, got {tuple(box.shape)}"
+            )
+        # Twice the image leaves room for a box that a crop cuts through.
+        if not torch.compiler.is_compiling() and not bool((box.abs() <= 2).all()):
+            raise ValueError(
+                "the box target must hold centre x, centre y, width and height as fractions of the "
+                f"image, got a value of {float(box.abs().max()):g}; divide pixels by the image size"
+            )
+        return {"box": self.loss_weight * (predicted - box).square().sum(1).mean()}

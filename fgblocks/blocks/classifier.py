@@ -1,0 +1,41 @@
+"""A linear classifier that trains with one optimiser setting, whatever pool feeds it."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from ..ops.numerics import l2_normalize, narrow_like, widen
+from ._checks import at_least, expect_vector, positive, within_budget
+from .norms import Centering
+
+
+class Classifier(nn.Module):
+    """W · scale · L2(x − μ) + b: (B, D) -> logits (B, classes). With no scale, Wx + b.
+
+    Pools differ by orders of magnitude in offset and length: a VLAD vector has length 1, and
+    Fourier means differ only in their third digit. Centring and rescaling removes both.
+    """
+
+    def __init__(self, dim: int, *, num_classes: int, scale: float | None) -> None:
+        super().__init__()
+        at_least(1, dim=dim, num_classes=num_classes)
+        positive(scale=scale)
+        within_budget(dim * num_classes, "narrow its input, as with linear(dim=512)")
+        self.scale = scale
+        self.fc = nn.Linear(dim, num_classes)
+        if scale is not None:
+            # Logits start near 0.1, so that little of the random start has to be unlearned.
+            nn.init.normal_(self.fc.weight, std=0.1 / scale)
+            nn.init.zeros_(self.fc.bias)
+            self.center = Centering(dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        expect_vector(x, self.fc.in_features, "Classifier")
+        if self.scale is not None:
+            x = narrow_like(self.scale * l2_normalize(self.center(x)), x)
+        return self.fc(x)
+
+    def loss(
+        self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        return {"cross_entropy": nn.functional.cross_entropy(widen(output), targets["label"])}

@@ -1,0 +1,99 @@
+"""Trainable random Fourier features, after AKEN: Hu et al., TCSVT 2021."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.fitting import CalibrationData
+from ..ops.fourier import fourier_sum
+from ..ops.numerics import full_precision, inverse_root, narrow_like, widen
+from ..ops.resize import pool_to_grid
+from ..ops.sets import as_set, mean_weights
+from ._checks import at_least, expect_map, positive, within_budget
+
+# In units of the vectors' root-mean-square norm.
+SIGMA = 4.0
+RMS_FLOOR = 1e-6
+
+
+class FourierKernelEncoder(nn.Module):
+    """Average z(x) = √(2/L) cos(Wx/σ + b), whose dot products start as a Gaussian kernel.
+
+    Longitudinal, over positions: a map (B, C, H, W) or a set (B, N, C), with an optional mask
+    (B, N) -> (B, L). Transverse, over channel maps, with learned shares: (B, C, H, W) -> (B, L).
+
+    Args:
+        dim: Number C of channels.
+        features: Number L of features; by default 2048 longitudinal and 256 transverse.
+        direction: Which vectors to embed.
+        grid: The (H, W) of the transverse weights. Other grids are pooled to it.
+        sigma: Width of the kernel. None is 4 root-mean-square norms, which the longitudinal
+            direction must learn by calibration if `normalize` is off.
+        normalize: Divide an image's vectors by their root-mean-square norm.
+        share: What the transverse shares sum to at the start; 1 is a plain mean.
+    """
+
+    sigma: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        features: int | None = None,
+        direction: Literal["longitudinal", "transverse"] = "longitudinal",
+        grid: tuple[int, int] | None = None,
+        sigma: float | None = None,
+        normalize: bool = True,
+        share: float = 0.1,
+    ) -> None:
+        super().__init__()
+        if direction not in ("longitudinal", "transverse"):
+            raise ValueError(f"direction must be 'longitudinal' or 'transverse', got {direction!r}")
+        if (direction == "transverse") != (grid is not None):
+            raise ValueError("grid=(H, W) goes with direction='transverse': pass both or neither")
+        if features is None:
+            features = 256 if grid else 2048
+        length = math.prod(grid) if grid else dim
+        at_least(1, dim=dim, features=features, grid=length)
+        positive(sigma=sigma, share=share)
+        within_budget(features * length, "ask for fewer features")
+        self.dim, self.grid, self.normalize = dim, grid, normalize
+        self.needs_calibration = sigma is None and grid is None and not normalize
+        # W and the shares are stored near unit size, so that one learning rate suits them all.
+        self.weight = nn.Parameter(torch.randn(features, length))
+        self.bias = nn.Parameter(2 * math.pi * torch.rand(features))
+        self.shares = nn.Parameter(torch.full((dim,), float(share))) if grid else None
+        self.register_buffer("sigma", torch.tensor(float(sigma or SIGMA)))
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        with full_precision(x):
+            vectors, mask = self._vectors(x, mask)
+            shares = mean_weights(vectors, mask)
+            scale = 1 / self.sigma.to(vectors.dtype)
+            if self.normalize:
+                mean_square = (vectors.square().sum(2) * shares).sum(1)
+                scale = scale * inverse_root(mean_square, RMS_FLOOR)[:, None, None]
+            if self.shares is not None:
+                shares = shares * self.shares
+            encoded = fourier_sum(vectors * scale, shares, self.weight, self.bias)
+        return narrow_like(encoded, self.weight)
+
+    @torch.no_grad()
+    def calibrate(self, data: CalibrationData) -> None:
+        """Fit σ to the size of descriptors that are not normalised, unless it was given."""
+        if self.needs_calibration:
+            size = data.sample(10_000).square().sum(1).mean().sqrt()
+            if size == 0:
+                raise ValueError("sigma cannot be fitted to descriptors that are all zero")
+            self.sigma.copy_(SIGMA * size)
+
+    def _vectors(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if self.grid is None:
+            x, mask = as_set(x, mask, "FourierKernelEncoder", self.dim)
+            return widen(x), mask
+        expect_map(x, self.dim, "A transverse FourierKernelEncoder")
+        if mask is not None:
+            raise ValueError("A transverse FourierKernelEncoder reads whole maps and takes no mask")
+        return pool_to_grid(widen(x), self.grid).flatten(2), None

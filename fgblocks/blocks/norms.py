@@ -1,0 +1,64 @@
+"""L2 normalisation, batch normalisation and centring."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..ops.numerics import l2_normalize, narrow_like, widen
+from ._checks import positive
+
+MOMENTUM = 0.1
+
+
+class L2Normalize(nn.Module):
+    """x / max(‖x‖, eps): (B, D) -> (B, D)."""
+
+    def __init__(self, *, eps: float) -> None:
+        super().__init__()
+        positive(eps=eps)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return narrow_like(l2_normalize(x, eps=self.eps), x)
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """Batch normalisation of (B, D) or (B, D, N) that also trains on a batch of one.
+
+    A lone value has no spread, so it meets the running statistics and leaves them as they are.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and input.numel() == input.shape[1]:
+            statistics = self.running_mean, self.running_var
+            return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
+        return super().forward(input)
+
+
+class Centering(nn.Module):
+    """x − μ, in float32 or wider: (B, D) -> (B, D).
+
+    μ is the batch mean in training, and its running average in eval mode or for a batch of one.
+    """
+
+    mean: Tensor
+    batches_seen: Tensor
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(dim))
+        self.register_buffer("batches_seen", torch.tensor(0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = widen(x)
+        if not self.training or x.shape[0] == 0:
+            return x - self.mean
+        mean = x.mean(0)
+        centred = x - (mean if x.shape[0] > 1 else self.mean)
+        with torch.no_grad():
+            # A plain average at first, so that a short run does not remember the initial zeros.
+            self.batches_seen.add_(1)
+            rate = (1 / self.batches_seen).clamp_min(MOMENTUM)
+            # One overflowing batch, which a gradient scaler skips, must not spoil the average.
+            self.mean.add_(rate * (mean - self.mean).nan_to_num(0.0, 0.0, 0.0))
+        return centred

@@ -1,0 +1,130 @@
+"""Classification by ranking class embeddings, from T-CNN: Xu et al., IJCAI 2018."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..ops.fitting import CalibrationData
+from ..ops.numerics import full_precision, l2_normalize, narrow_like, widen
+from ._checks import at_least, expect_vector, positive, within_budget
+from .norms import Centering
+
+
+class SemanticProjectionHead(nn.Module):
+    """Project a vector into class-embedding spaces, and score each class by its nearness.
+
+    (B, D) -> scores (B, classes) = −scale · Σ_i [1 − z_i·δ_i + ‖z_i − δ_i‖²]. The tables δ_i lie
+    side by side in the buffer `embeddings`. They are seeded random unit rows until given.
+
+    Args:
+        dim: Width D of the input.
+        num_classes: Number of classes.
+        dims: Width of each embedding space.
+        normalize: Centre δ over the classes, and give z and δ unit length.
+        scale: Factor on the scores. The loss does not depend on it.
+        margin: Hinge of the ranking loss; None is the paper's loss, without a hinge.
+        center: Subtract the mean input first, as `classifier` does.
+    """
+
+    embeddings: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_classes: int,
+        dims: Sequence[int] = (120,),
+        normalize: bool = True,
+        scale: float = 5.0,
+        margin: float | None = 0.5,
+        center: bool = True,
+    ) -> None:
+        super().__init__()
+        at_least(1, dim=dim, num_classes=num_classes, dims=min(dims, default=0))
+        positive(scale=scale)
+        if margin is not None and not margin >= 0:
+            raise ValueError(f"margin must not be negative, got {margin!r}")
+        within_budget((dim + num_classes) * sum(dims), "ask for narrower embedding spaces")
+        self.dims, self.normalize, self.scale, self.margin = list(dims), normalize, scale, margin
+        self.center = Centering(dim) if center else nn.Identity()
+        self.project = nn.Linear(dim, sum(dims), bias=False)
+        seeded = torch.Generator().manual_seed(0)
+        rows = torch.randn(num_classes, sum(dims), generator=seeded, device="cpu")
+        self.register_buffer("embeddings", self._unit(rows).to(self.project.weight))
+
+    def forward(self, x: Tensor) -> Tensor:
+        expect_vector(x, self.project.in_features, "SemanticProjectionHead")
+        z = widen(self.project(narrow_like(self.center(x), x)))
+        with full_precision(x):
+            delta = self.embeddings.to(z.dtype)
+            if self.normalize:
+                z, delta = self._unit(z), self._unit(delta - delta.mean(0))
+            lengths = z.square().sum(1, keepdim=True) + delta.square().sum(1)
+            distance = len(self.dims) + lengths - 3 * z @ delta.T
+        return narrow_like(-self.scale * distance, x)
+
+    def loss(
+        self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """`ranking`: π(x, y) − π(x, y⁻), where y⁻ is the nearest wrong class."""
+        label = targets["label"]
+        if label.is_floating_point() or label.shape != output.shape[:1]:
+            raise ValueError(
+                f"the ranking loss needs one integer label per sample, shape ({len(output)},), "
+                f"got {label.dtype} of shape {tuple(label.shape)}"
+            )
+        distance = widen(output) / -self.scale
+        own = distance.gather(1, label[:, None])[:, 0]
+        if distance.shape[1] == 1:
+            return {"ranking": 0 * own.sum()}
+        gap = own - distance.scatter(1, label[:, None], torch.inf).amin(1)
+        return {"ranking": (gap if self.margin is None else F.relu(gap + self.margin)).mean()}
+
+    def calibrate(self, data: CalibrationData) -> bool:
+        """Take the tables from `resources["class_embeddings"]`; False if there are none."""
+        tables = data.resources.get("class_embeddings")
+        if tables is None:
+            return False
+        self.set_embeddings(tables, data.class_names)
+        return True
+
+    @torch.no_grad()
+    def set_embeddings(self, tables: Any, class_names: Sequence[str] | None = None) -> None:
+        """Copy in one table per space, as a list; a lone table needs none.
+
+        A table maps class names to rows, or is a (classes, width) array in class order.
+        """
+        tables = tables if isinstance(tables, list | tuple) else [tables]
+        if len(tables) != len(self.dims):
+            raise ValueError(
+                f"dims={self.dims} needs {len(self.dims)} table(s) of class embeddings, "
+                f"got {len(tables)}"
+            )
+        rows = [_in_class_order(table, class_names) for table in tables]
+        found = [tuple(table.shape) for table in rows]
+        expected = [(len(self.embeddings), width) for width in self.dims]
+        if found != expected:
+            raise ValueError(
+                f"class embeddings must have shapes {expected}, got {found}; "
+                "give one row per class, and set dims to the tables' widths"
+            )
+        joined = torch.cat(rows, 1)
+        if not joined.isfinite().all():
+            raise ValueError("class embeddings must be finite, but these hold NaN or infinity")
+        self.embeddings.copy_(joined)
+
+    def _unit(self, x: Tensor) -> Tensor:
+        return torch.cat([l2_normalize(part) for part in x.split(self.dims, 1)], 1)
+
+
+def _in_class_order(table: Any, class_names: Sequence[str] | None) -> Tensor:
+    if not isinstance(table, Mapping):
+        return torch.as_tensor(table).cpu().double()
+    if class_names is None:
+        raise ValueError("rows are matched to classes by name, so the model needs class_names")
+    if missing := [name for name in class_names if name not in table]:
+        raise ValueError(f"the class embeddings have no row for: {', '.join(missing)}")
+    return torch.stack([torch.as_tensor(table[name]).cpu().double() for name in class_names])

@@ -1,0 +1,143 @@
+"""The attention convolutional binary neural tree of ACNet: Ji et al., CVPR 2020."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from timm.layers import GlobalContext, SEModule
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..ops.numerics import l2_normalize, narrow_like, signed_sqrt, widen
+from ._checks import at_least, expect_map, positive, within_budget
+from .norms import BatchNorm
+
+MAX_HEIGHT = 12
+
+
+class BinaryNeuralTree(nn.Module):
+    """A full binary tree whose routers mix the class predictions of its leaves.
+
+    (B, C, H, W) -> log-probabilities (B, classes). Nodes are numbered level by level from the
+    left: `routers[i]` feeds `edges[2i]` on its left and `edges[2i + 1]` on its right.
+
+    Args:
+        dim: Number C of channels.
+        num_classes: Number of classes.
+        height: Levels of nodes, from 1 to 12; there are 2^(height − 1) leaves.
+        width: Channels inside the tree, after a 1×1 convolution. None keeps C, without one.
+        scale: Factor on a leaf's unit-length features.
+        residual: Add each edge's input to its output.
+        dilations: The parallel 3×3 convolutions of an edge, which are summed.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_classes: int,
+        height: int = 3,
+        width: int | None = 128,
+        scale: float = 20.0,
+        residual: bool = True,
+        dilations: Sequence[int] = (1,),
+    ) -> None:
+        super().__init__()
+        inner = dim if width is None else width
+        at_least(1, dim=dim, num_classes=num_classes, height=height, width=inner)
+        at_least(1, dilations=min(dilations, default=0))
+        positive(scale=scale)
+        if height > MAX_HEIGHT:
+            raise ValueError(f"height must be at most {MAX_HEIGHT}, got {height}")
+        leaves = 2 ** (height - 1)
+        per_leaf = inner * (inner * (18 * len(dilations) + 3) + num_classes)
+        within_budget(leaves * per_leaf + dim * inner, "lower its height or width")
+        self.dim = dim
+        self.stem = nn.Identity() if width is None else nn.Conv2d(dim, width, 1)
+        self.routers = nn.ModuleList(_Router(inner) for _ in range(leaves - 1))
+        self.edges = nn.ModuleList(_Edge(inner, dilations, residual) for _ in range(2 * leaves - 2))
+        self.leaves = nn.ModuleList(_Leaf(inner, num_classes, scale) for _ in range(leaves))
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d | nn.Linear):
+                nn.init.xavier_uniform_(module.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_aux(x)[0]
+
+    def forward_aux(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Also gives `routes`, (B, leaves), and `leaf_log_probs`, (B, leaves, classes)."""
+        expect_map(x, self.dim, "BinaryNeuralTree")
+        maps = [self.stem(x)]
+        log_reach = [widen(x.new_zeros(x.shape[0]))]
+        for node, router in enumerate(self.routers):
+            logit = widen(router(maps[node]))
+            for side, sign in enumerate((1, -1)):
+                maps.append(self.edges[2 * node + side](maps[node]))
+                log_reach.append(log_reach[node] - F.softplus(-sign * logit))
+        first = len(self.routers)
+        log_routes = torch.stack(log_reach[first:], 1)
+        logits = torch.stack([leaf(maps[first + i]) for i, leaf in enumerate(self.leaves)], 1)
+        leaves = widen(logits).log_softmax(2)
+        mixture = (log_routes[..., None] + leaves).logsumexp(1)
+        return narrow_like(mixture, x), {"routes": log_routes.exp(), "leaf_log_probs": leaves}
+
+    def loss(
+        self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """−log C[y] as `mixture`, and −Σ_i log P_i[y] as `leaves`."""
+        label = targets["label"]
+        # Cross-entropy leaves log-probabilities as they are, and also takes soft labels.
+        leaves = [F.cross_entropy(leaf, label) for leaf in aux["leaf_log_probs"].unbind(1)]
+        return {
+            "mixture": F.cross_entropy(widen(output), label),
+            "leaves": torch.stack(leaves).sum(),
+        }
+
+
+def _power_normalize(pooled: Tensor) -> Tensor:
+    # A root is at least 1e-3 long wherever `signed_sqrt` is exact.
+    return narrow_like(l2_normalize(signed_sqrt(pooled), eps=1e-3), pooled)
+
+
+class _Router(nn.Module):
+    """(B, C, H, W) -> (B,), the logit of going left."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(width, width, 1)
+        self.context = GlobalContext(
+            width, fuse_add=True, fuse_scale=False, rd_channels=max(8, width // 8)
+        )
+        # It feeds a softmax over positions, where a bias could never get a gradient.
+        self.context.conv_attn.bias = None  # type: ignore[union-attr]
+        self.fc = nn.Linear(width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc(_power_normalize(self.context(self.conv(x)).mean((2, 3))))[:, 0]
+
+
+class _Edge(nn.Module):
+    def __init__(self, width: int, dilations: Sequence[int], residual: bool) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(
+            nn.Conv2d(width, width, 3, padding=d, dilation=d) for d in dilations
+        )
+        self.attention = SEModule(width, rd_channels=max(8, width // 16))
+        self.residual = residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *others = (conv(x) for conv in self.convs)
+        y = self.attention(sum(others, first))
+        return x + y if self.residual else y
+
+
+class _Leaf(nn.Module):
+    def __init__(self, width: int, num_classes: int, scale: float) -> None:
+        super().__init__()
+        self.norm = BatchNorm(width)
+        self.conv = nn.Conv2d(width, width, 1)
+        self.fc = nn.Linear(width, num_classes)
+        self.scale = scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.conv(self.norm(x.flatten(2)).view_as(x))
+        return self.fc(self.scale * _power_normalize(x.amax((2, 3))))

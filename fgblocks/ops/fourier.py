@@ -1,0 +1,52 @@
+"""Weighted sums of random Fourier features."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .numerics import full_precision
+
+# Up to this many B·N·L phases (16 MiB), keeping them costs less than computing them twice.
+KEPT_PHASES = 1 << 22
+CHUNK_PHASES = 1 << 21
+
+
+def fourier_sum(x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Σ_i shares_i √(2/L) cos(W x_i + b): (B, N, D) and (B, N) -> (B, L), in the dtype of `x`.
+
+    Large inputs go by chunks whose phases are recomputed for backward, so that no B×N×L tensor
+    is held.
+    """
+    with full_precision(x):
+        weight, bias = weight.to(x.dtype), bias.to(x.dtype)
+        features = weight.shape[0]
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if traced or shares.numel() * features <= KEPT_PHASES:
+            total = _cosine_sum(x, shares, weight, bias)
+        else:
+            total = _by_chunks(x, shares, weight, bias)
+        return total * math.sqrt(2 / features)
+
+
+def _cosine_sum(x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    phases = torch.nn.functional.linear(x.contiguous(), weight, bias)
+    return torch.bmm(shares[:, None], phases.cos())[:, 0]
+
+
+def _by_chunks(x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    # An accelerator needs larger chunks to stay busy.
+    budget = CHUNK_PHASES if x.device.type == "cpu" else 16 * CHUNK_PHASES
+    rows = max(1, budget // weight.shape[0])
+    samples = max(1, rows // x.shape[1])
+    totals = []
+    for group, group_shares in zip(x.split(samples), shares.split(samples), strict=True):
+        parts = [
+            checkpoint(
+                _cosine_sum, *chunk, weight, bias, use_reentrant=False, preserve_rng_state=False
+            )
+            for chunk in zip(group.split(rows, 1), group_shares.split(rows, 1), strict=True)
+        ]
+        totals.append(torch.stack(parts).sum(0))
+    return torch.cat(totals)

@@ -1,0 +1,23 @@
+"""Adaptive average pooling that exports with a dynamic input size."""
+
+import torch
+from torch import Tensor
+
+
+def pool_to_grid(x: Tensor, grid: tuple[int, int]) -> Tensor:
+    """`adaptive_avg_pool2d` as two matrix products: (B, C, h, w) -> (B, C, *grid).
+
+    ONNX has no adaptive pooling, so the built-in would fix the image size at export.
+    """
+    if not torch.compiler.is_compiling() and x.shape[2:] == tuple(grid):
+        return x
+    return _bins(grid[0], x.shape[2], x) @ x @ _bins(grid[1], x.shape[3], x).T
+
+
+def _bins(count: int, length: int, like: Tensor) -> Tensor:
+    """(count, length): row i averages the cells that overlap the i-th of `count` equal bins."""
+    bins = torch.arange(count, device=like.device)[:, None]
+    cells = torch.arange(length, device=like.device)
+    overlap = ((cells + 1) * count > bins * length) & (cells * count < (bins + 1) * length)
+    weights = overlap.to(like.dtype)
+    return weights / weights.sum(1, keepdim=True)

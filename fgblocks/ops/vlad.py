@@ -1,0 +1,132 @@
+"""The soft-assigned VLAD sum, without any K×D×N tensor.
+
+Descriptors are columns here, (B, D, N), which is how a feature map lies in memory. Their norms
+are folded into the assignment, so the normalised descriptors are never written out.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .numerics import full_precision, inverse_root, widen
+
+
+def vlad_sum(
+    x: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    centroids: Tensor,
+    floor: float | None,
+) -> Tensor:
+    """V_k = Σ_i a_k(x_i)(x_i − c_k), in float32 or wider: (B, N, D) -> (B, K, D).
+
+    `weight` is (K + G, D); the last G assignments are dropped. Descriptors are L2-normalised
+    unless `floor` is None, and those shorter than `floor` count as zero. Padding must be finite.
+    """
+    with full_precision(x):
+        x, weight, bias = _operands(x, weight, bias)
+        arguments = (x, weight, bias, centroids.to(x.dtype), mask, floor)
+        # Compilers and exporters fuse and differentiate the plain form themselves.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
+            return _forward(*arguments)[0]
+        return _VladSum.apply(*arguments)
+
+
+def vlad_assignment(
+    x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None, floor: float | None
+) -> Tensor:
+    """The soft assignment that `vlad_sum` uses: (B, N, D) -> (B, N, K + G), zero on padding."""
+    with full_precision(x):
+        x, weight, bias = _operands(x, weight, bias)
+        return _assign(_project(x, weight, floor)[0], bias, mask).transpose(1, 2)
+
+
+def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    x = widen(x).transpose(1, 2)
+    bias = x.new_zeros(weight.shape[0]) if bias is None else bias.to(x.dtype)
+    return x, weight.to(x.dtype), bias
+
+
+def _squared_norms(x: Tensor) -> Tensor:
+    """(B, D, N) -> (B, 1, N)."""
+    return (x * x).sum(1, keepdim=True)
+
+
+def _project(x: Tensor, weight: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
+    """w_k·x̂_i as (B, K + G, N), and the (B, 1, N) factors that turn x into x̂."""
+    scale = torch.ones_like(x[:, :1]) if floor is None else inverse_root(_squared_norms(x), floor)
+    return torch.bmm(weight.expand(x.shape[0], -1, -1), x) * scale, scale
+
+
+def _assign(projections: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+    assignment = (projections + bias[:, None]).softmax(1)
+    return assignment if mask is None else assignment * mask[:, None]
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    centroids: Tensor,
+    mask: Tensor | None,
+    floor: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    projections, scale = _project(x, weight, floor)
+    kept = _assign(projections, bias, mask)[:, : centroids.shape[0]]
+    sums = torch.bmm(kept * scale, x.transpose(1, 2)) - kept.sum(2, keepdim=True) * centroids
+    return sums, projections, scale
+
+
+class _VladSum(torch.autograd.Function):
+    """Keeps one (K + G)×N table beside the input, and writes the input's gradient once."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        sums, projections, scale = _forward(*arguments)
+        *tensors, ctx.floor = arguments
+        ctx.save_for_backward(*tensors, projections, scale)
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        with full_precision(grad):
+            if torch.is_grad_enabled():
+                return _differentiable_backward(ctx, grad)
+            return _backward(ctx, grad)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias, centroids, mask, projections, scale = ctx.saved_tensors
+    clusters = centroids.shape[0]
+    assignment = _assign(projections, bias, mask)
+    kept = assignment[:, :clusters]
+    along = torch.bmm(grad, x).mul_(scale)  # dV_k·x̂_i
+
+    d_logits = torch.zeros_like(assignment)
+    d_logits[:, :clusters] = (along - (grad * centroids).sum(2, keepdim=True)).mul_(kept)
+    d_logits.addcmul_(assignment, d_logits.sum(1, keepdim=True), value=-1)
+
+    d_x = None
+    if ctx.needs_input_grad[0]:
+        directions = torch.cat([weight.expand(x.shape[0], -1, -1), grad], 1)
+        amounts = torch.cat([d_logits, kept], 1).mul_(scale)
+        d_x = torch.bmm(directions.transpose(1, 2), amounts)
+        if ctx.floor is not None:
+            # The norm removes the part of the gradient along x̂. Its size follows from two small
+            # tables, which saves a pass over the input.
+            radial = (d_logits * projections).sum(1, True) + along.mul_(kept).sum(1, True)
+            d_x.addcmul_(x, radial * scale * scale, value=-1)
+    d_weight = torch.bmm(d_logits * scale, x.transpose(1, 2)).sum(0)
+    d_centroids = -(kept.sum(2, keepdim=True) * grad).sum(0)
+    return d_x, d_weight, d_logits.sum((0, 2)), d_centroids, None, None
+
+
+def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """For `create_graph=True`, as gradient penalties need: autograd through the plain form."""
+    x, weight, bias, centroids, mask = ctx.saved_tensors[:5]
+    sums = _forward(x, weight, bias, centroids, mask, ctx.floor)[0]
+    wanted = [t for t in (x, weight, bias, centroids) if t.requires_grad]
+    grads = iter(torch.autograd.grad(sums, wanted, grad, create_graph=True))
+    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
