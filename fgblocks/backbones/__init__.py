@@ -1,0 +1,1 @@
+"""Any timm or torchvision classifier as a module from images to a feature map."""

@@ -1,0 +1,1 @@
+"""The factories and presets that the entry points name."""

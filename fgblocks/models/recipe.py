@@ -1,0 +1,19 @@
+"""Everything but the weights that it takes to build a model again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Recipe:
+    """Its fields are keys of `config.json`, so they are part of the saved format."""
+
+    spec: str
+    resolved_spec: str
+    input_kind: str
+    input_shape: list[int]  # of one image, where the input is several
+    num_classes: int | None
+    class_names: list[str] | None
+    preprocessing: dict[str, Any] | None
+    blocks: dict[str, dict[str, str | None]]  # qualified name -> distribution and version
+    calibrated: list[str] = field(default_factory=list)  # paths of steps

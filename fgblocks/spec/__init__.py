@@ -1,0 +1,1 @@
+"""The spec language, the block contract, the registry and the containers."""

@@ -1,0 +1,134 @@
+"""Find block factories by name. A plugin is imported only when a spec names it."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib import metadata
+from typing import Any
+
+import entrypoints
+
+from .contract import declaration
+from .errors import suggest
+from .parser import Term
+
+GROUP = "fgblocks.blocks"
+# The provider of blocks given to `register`. No distribution can have this name.
+LOCAL = "_local"
+COMBINATORS = ("each", "concat", "union", "mean", "product", "channels")
+
+
+@dataclass(frozen=True)
+class Entry:
+    distribution: str
+    name: str
+    load: Callable[[], Any]
+
+    @property
+    def qualified(self) -> str:
+        return f"{self.distribution}:{self.name}"
+
+
+_registered: dict[str, Entry] = {}
+
+
+def register(name: str, factory: Callable[..., Any]) -> None:
+    """Make a `@block` factory available to specs in this process, replacing an earlier call."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", name):
+        raise ValueError(
+            f"a block's name holds letters, digits and _ . - and starts with a letter, got {name!r}"
+        )
+    if declaration(factory) is None:
+        raise TypeError(f"decorate the factory of {name!r} with @fgblocks.block(takes=, gives=)")
+    owners = [entry.distribution for entry in _installed() if entry.name == name]
+    if owners or name in COMBINATORS:
+        owner = owners[0] if owners else "fgblocks"
+        raise ValueError(f"the name {name!r} is taken by {owner}; choose another")
+    _registered[name] = Entry(LOCAL, name, lambda: factory)
+
+
+def list_blocks() -> list[str]:
+    """The sorted names that a spec can use for blocks; qualified where two providers clash."""
+    return sorted(map(usable_name, entries()))
+
+
+def entries() -> list[Entry]:
+    return [*_installed(), *_registered.values()]
+
+
+def usable_name(entry: Entry) -> str:
+    clash = sum(other.name == entry.name for other in entries()) > 1
+    return entry.qualified if clash or entry.name in COMBINATORS else entry.name
+
+
+def version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def resolve(term: Term) -> tuple[Entry, Callable[..., Any]]:
+    """The entry that `term` names, and its factory."""
+    entry = _find(term)
+    origin = f"block {entry.name!r} of the distribution {entry.distribution}"
+    try:
+        factory = entry.load()
+    except (Exception, SystemExit) as error:
+        raise term.error(
+            f"{origin} failed to import: {type(error).__name__}: {error}. "
+            f"Repair or upgrade {entry.distribution}; other blocks are not affected."
+        ) from error
+    if declaration(factory) is None:
+        raise term.error(f"{origin} is no block: its factory lacks @fgblocks.block(takes=, gives=)")
+    return entry, factory
+
+
+def _find(term: Term) -> Entry:
+    provider, _, name = term.name.rpartition(":")
+    provider = provider if provider == LOCAL else _normalize(provider)
+    known = entries()
+    found = [e for e in known if e.name == name and provider in ("", e.distribution)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise term.error(
+            f"block {name!r} is provided by {' and '.join(e.distribution for e in found)}. "
+            f"Write {' or '.join(e.qualified for e in found)}."
+        )
+    if provider == LOCAL:
+        raise term.error(
+            f"block {name!r} came from fgblocks.register; call register({name!r}, factory) first"
+        )
+    if provider and all(e.distribution != provider for e in known):
+        raise term.error(
+            f"block {name!r} needs the distribution {provider}, which is not installed. "
+            f"Install it from a source that you trust, as with: pip install {provider}"
+        )
+    names = [e.qualified for e in known] if provider else [*list_blocks(), *COMBINATORS]
+    raise term.error(
+        f"unknown block {term.name!r}.{suggest(term.name, names)} "
+        "fgblocks.list_blocks() names the installed ones."
+    )
+
+
+def _normalize(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def _installed() -> tuple[Entry, ...]:
+    # An install changes its folder's time stamp, so a running notebook sees the new plugin.
+    folders = [os.path.abspath(folder) for folder in sys.path]
+    return _discover(tuple((f, os.stat(f).st_mtime_ns) for f in folders if os.path.exists(f)))
+
+
+@lru_cache(maxsize=1)
+def _discover(folders: tuple[tuple[str, int], ...]) -> tuple[Entry, ...]:
+    found: dict[str, Entry] = {}
+    for point in entrypoints.get_group_all(GROUP, path=[folder for folder, _ in folders]):
+        entry = Entry(_normalize(point.distro.name), point.name, point.load)
+        found.setdefault(entry.qualified, entry)
+    return tuple(found.values())
