@@ -67,8 +67,8 @@ def fourier(module, vectors):
     return total
 
 
-def _root_unit(v):
-    return unit(v.sign() * v.abs().sqrt())
+def _root_unit(v, mean=0):
+    return unit(v.sign() * v.abs().sqrt() - mean, 1e-3)
 
 
 def _go_left(router, x):
@@ -93,17 +93,18 @@ def batch_norm(norm, v):
     return (v - norm.running_mean) / (norm.running_var + norm.eps).sqrt() * norm.weight + norm.bias
 
 
-def _leaf(leaf, x, scale):
+def _leaf(leaf, x, scale, center):
     peak = torch.stack([affine(leaf.conv, batch_norm(leaf.norm, v)) for v in positions(x)]).amax(0)
-    return x.new_tensor(softmax(affine(leaf.fc, scale * _root_unit(peak)).tolist()))
+    features = _root_unit(peak, leaf.center.mean if center else 0)
+    return x.new_tensor(softmax(affine(leaf.fc, scale * features).tolist()))
 
 
-def tree(module, x, *, width, scale, residual, dilations, height):
+def tree(module, x, *, width, scale, center, residual, dilations, height):
     """(r_i, P_i) for each leaf, from the left."""
 
     def descend(node, level, x, reach):
         if level == height:
-            return [(reach, _leaf(module.leaves[node - len(module.routers)], x, scale))]
+            return [(reach, _leaf(module.leaves[node - len(module.routers)], x, scale, center))]
         phi = _go_left(module.routers[node], x)
         left, right = (_edge(module.edges[2 * node + s], x, dilations, residual) for s in (0, 1))
         return descend(2 * node + 1, level + 1, left, reach * phi) + descend(

@@ -1,8 +1,13 @@
 """Cascaded attention, after AKEN: Hu et al., TCSVT 2021."""
 
+import torch
 from torch import Tensor, nn
 
+from ..ops.fitting import CalibrationData
 from ._checks import at_least, expect_map, within_budget
+
+# Where a calibrated mask is half open, in root-mean-square activations.
+PEAK = 4.0
 
 
 class CasAttention(nn.Module):
@@ -14,6 +19,8 @@ class CasAttention(nn.Module):
     Args:
         dim: Number C of channels.
     """
+
+    needs_calibration = False
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -32,3 +39,17 @@ class CasAttention(nn.Module):
         expect_map(x, self.first.in_channels, "CasAttention")
         gain = 1 + self.second(x).sigmoid() * (1 + self.first(x).sigmoid())
         return x * gain, {"attention": gain.mean(1)}
+
+    @torch.no_grad()
+    def calibrate(self, data: CalibrationData) -> None:
+        """Start both masks as sigmoid(x / rms − 4), which amplifies each channel's peaks.
+
+        A mean dilutes the few positions that show a telling part; a few photos are too little to
+        learn that from constant masks.
+        """
+        size = data.sample(20_000).square().mean().sqrt()
+        if size == 0:
+            raise ValueError("its input is all zeros")
+        for conv in (self.first, self.second):
+            nn.init.dirac_(conv.weight).div_(size.to(conv.weight.device))
+            nn.init.constant_(conv.bias, -PEAK)  # type: ignore[arg-type]

@@ -26,12 +26,27 @@ class BatchNorm(nn.BatchNorm1d):
     """Batch normalisation of (B, D) or (B, D, N) that also trains on a batch of one.
 
     A lone value has no spread, so it meets the running statistics and leaves them as they are.
+    With `warm_start` they begin at the first batch's, so that a run of a few steps evaluates well.
     """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, dim: int, *, warm_start: bool = False) -> None:
+        super().__init__(dim)
+        self.warm_start = warm_start
 
     def forward(self, input: Tensor) -> Tensor:
         if self.training and input.numel() == input.shape[1]:
             statistics = self.running_mean, self.running_var
             return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
+        if self.training and self.warm_start:
+            with torch.no_grad():
+                variance, mean = torch.var_mean(widen(input), (0, *range(2, input.ndim)))
+                first = self.num_batches_tracked == 0
+                self.running_mean.copy_(torch.where(first, mean, self.running_mean))
+                self.running_var.copy_(torch.where(first, variance, self.running_var))
         return super().forward(input)
 
 

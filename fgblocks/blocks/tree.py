@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from ..ops.numerics import l2_normalize, narrow_like, signed_sqrt, widen
 from ._checks import at_least, expect_map, positive, within_budget
-from .norms import BatchNorm
+from .norms import BatchNorm, Centering
 
 MAX_HEIGHT = 12
 
@@ -26,6 +26,7 @@ class BinaryNeuralTree(nn.Module):
         height: Levels of nodes, from 1 to 12; there are 2^(height − 1) leaves.
         width: Channels inside the tree, after a 1×1 convolution. None keeps C, without one.
         scale: Factor on a leaf's unit-length features.
+        center: Subtract the mean of a leaf's features before their L2 norm.
         residual: Add each edge's input to its output.
         dilations: The parallel 3×3 convolutions of an edge, which are summed.
     """
@@ -38,6 +39,7 @@ class BinaryNeuralTree(nn.Module):
         height: int = 3,
         width: int | None = 128,
         scale: float = 20.0,
+        center: bool = True,
         residual: bool = True,
         dilations: Sequence[int] = (1,),
     ) -> None:
@@ -55,10 +57,13 @@ class BinaryNeuralTree(nn.Module):
         self.stem = nn.Identity() if width is None else nn.Conv2d(dim, width, 1)
         self.routers = nn.ModuleList(_Router(inner) for _ in range(leaves - 1))
         self.edges = nn.ModuleList(_Edge(inner, dilations, residual) for _ in range(2 * leaves - 2))
-        self.leaves = nn.ModuleList(_Leaf(inner, num_classes, scale) for _ in range(leaves))
+        self.leaves = nn.ModuleList(_Leaf(inner, num_classes, scale, center) for _ in range(leaves))
         for module in self.modules():
             if isinstance(module, nn.Conv2d | nn.Linear):
                 nn.init.xavier_uniform_(module.weight)
+        for leaf in self.leaves:
+            # Otherwise `scale` magnifies the random start, which a short run never unlearns.
+            nn.init.xavier_uniform_(leaf.get_parameter("fc.weight"), gain=1 / scale)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_aux(x)[0]
@@ -93,9 +98,9 @@ class BinaryNeuralTree(nn.Module):
         }
 
 
-def _power_normalize(pooled: Tensor) -> Tensor:
+def _unit(roots: Tensor, like: Tensor) -> Tensor:
     # A root is at least 1e-3 long wherever `signed_sqrt` is exact.
-    return narrow_like(l2_normalize(signed_sqrt(pooled), eps=1e-3), pooled)
+    return narrow_like(l2_normalize(roots, eps=1e-3), like)
 
 
 class _Router(nn.Module):
@@ -112,7 +117,8 @@ class _Router(nn.Module):
         self.fc = nn.Linear(width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc(_power_normalize(self.context(self.conv(x)).mean((2, 3))))[:, 0]
+        x = self.context(self.conv(x))
+        return self.fc(_unit(signed_sqrt(x.mean((2, 3))), x))[:, 0]
 
 
 class _Edge(nn.Module):
@@ -131,13 +137,15 @@ class _Edge(nn.Module):
 
 
 class _Leaf(nn.Module):
-    def __init__(self, width: int, num_classes: int, scale: float) -> None:
+    def __init__(self, width: int, num_classes: int, scale: float, center: bool) -> None:
         super().__init__()
-        self.norm = BatchNorm(width)
+        self.norm = BatchNorm(width, warm_start=True)
         self.conv = nn.Conv2d(width, width, 1)
+        # Maxima are all large and alike, and would leave the differences a sixth of the norm.
+        self.center = Centering(width) if center else nn.Identity()
         self.fc = nn.Linear(width, num_classes)
         self.scale = scale
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv(self.norm(x.flatten(2)).view_as(x))
-        return self.fc(self.scale * _power_normalize(x.amax((2, 3))))
+        return self.fc(self.scale * _unit(self.center(signed_sqrt(x.amax((2, 3)))), x))

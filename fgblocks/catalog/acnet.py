@@ -18,6 +18,7 @@ def tree(
     height: Height = 3,
     width: int | None = 128,
     scale: float = 20.0,
+    center: bool = True,
     residual: bool = True,
     dilations: tuple[int, ...] = (1,),
 ) -> nn.Module:
@@ -29,6 +30,7 @@ def tree(
         height=height,
         width=width,
         scale=scale,
+        center=center,
         residual=residual,
         dilations=dilations,
     )

@@ -27,6 +27,10 @@ _WAYS_OUT = {
 }
 
 
+class DryRunError(SpecError):
+    """A block accepted its input when it was made, and then failed on it."""
+
+
 def check(terms: Terms, fed_images: bool, streams: Streams) -> None:
     """Refuse unknown names and bad options before anything is allocated or downloaded."""
     for position, term in enumerate(terms):
@@ -121,11 +125,12 @@ def _probe(term: Term, module: nn.Module, flow: Flow, kind: str) -> Flow:
         with dry_run(module), torch.no_grad():
             y = module(torch.rand(2, *flow.shape))
     except Exception as error:
-        raise term.error(f"{term.name} fails on a {flow}: {error}") from error
+        raise DryRunError(*term.error(f"{term.name} fails on a {flow}: {error}").args) from error
     if not isinstance(y, Tensor) or y.ndim != 1 + len(AXES[kind]) or len(y) != 2:
         found = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else type(y).__name__
-        raise term.error(
+        message = (
             f"{term.name} declares that it gives a {kind}, (B, {', '.join(AXES[kind])}), "
             f"but gave {found} for a batch of 2"
         )
+        raise DryRunError(*term.error(message).args)
     return Flow(kind, tuple(y.shape[1:]))

@@ -107,6 +107,7 @@ tree_options = st.fixed_dictionaries(
         "height": st.integers(1, 3),
         "width": st.sampled_from([None, 2, 3]),
         "scale": st.sampled_from([1.0, 5.0]),
+        "center": st.booleans(),
         "residual": st.booleans(),
         "dilations": st.sampled_from([(1,), (1, 2)]),
     }

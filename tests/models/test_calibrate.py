@@ -44,6 +44,14 @@ def test_a_fixed_alpha_and_a_ghost_share():
     assert not torch.equal(*ghost.assign.weight[4:])
 
 
+def test_cas_starts_constant_and_calibrates_to_amplify_peaks():
+    cas, x = fgblocks.CasAttention(3), 5 * torch.randn(4, 3, 4, 4).relu()
+    assert_equal_to(cas(x), 1.75 * x)
+    calibrate(cas, [x])
+    mask = torch.sigmoid(x / x.square().mean().sqrt() - 4)
+    assert_equal_to(cas(x), x + mask * (x + mask * x), 1e-5)
+
+
 def test_sigma_follows_the_size_of_raw_descriptors_unless_given():
     points = 30 * torch.randn(1, 100, 5)
     fitted, given = (
