@@ -36,7 +36,7 @@ class Backbone(nn.Module):
         self.register_buffer("offset", None)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gain is not None:
+        if self.gain is not None and self.offset is not None:
             x = x * self.gain + self.offset
         try:
             return self.readout(self.net, x)

@@ -49,7 +49,9 @@ class TimmSource:
             yield from (sized, self.options) if self.fixed_size else (self.options, sized)
 
     def create(self, options: dict[str, Any], in_chans: int, size: Size) -> nn.Module:
-        arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+        arguments: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in options.items()
+        }
         return timm.create_model(
             self.given, pretrained=self.pretrained, num_classes=0, in_chans=in_chans, **arguments
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from einops import rearrange, repeat
 from timm.layers import resample_abs_pos_embed
 from timm.models import adapt_input_conv
 from torch import Tensor, nn
@@ -125,8 +126,9 @@ class PatchTrunk(nn.Module):
         patches = self.conv_proj(x)
         if list(patches.shape[2:]) != self.grid:
             raise ValueError("the position embeddings are for another grid")
-        tokens = [self.class_token.expand(x.shape[0], -1, -1), patches.flatten(2).transpose(1, 2)]
-        return self.encoder(torch.cat(tokens, 1))[:, 1:].transpose(1, 2).unflatten(2, self.grid)
+        first = repeat(self.class_token, "1 1 c -> b 1 c", b=x.shape[0])
+        tokens = self.encoder(torch.cat([first, rearrange(patches, "b c h w -> b (h w) c")], 1))
+        return rearrange(tokens[:, 1:], "b (h w) c -> b c h w", h=self.grid[0])
 
     def no_weight_decay(self) -> set[str]:
         return {"class_token", "encoder.pos_embedding"}

@@ -90,7 +90,7 @@ def _adopt(model: Model, state: Mapping[str, Tensor]) -> None:
     """Load `state` in its own precision."""
     dtypes = {value.dtype for value in state.values() if value.is_floating_point()}
     if len(dtypes) == 1:
-        model.to(*dtypes)  # This also reaches buffers that are not saved.
+        model.to(dtypes.pop())  # This also reaches buffers that are not saved.
     for key, tensor in model.state_dict(keep_vars=True).items():
         if key in state and tensor.dtype != state[key].dtype:
             tensor.data = tensor.data.to(state[key].dtype)

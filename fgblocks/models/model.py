@@ -130,8 +130,9 @@ class Model(nn.Module):
 
         depths: dict[str, int] = {}
         for path, backbone in self.backbones():
-            matcher = getattr(backbone.net, "group_matcher", lambda coarse: {})(coarse=coarse)
-            for name, depth in group_parameters(backbone.net, matcher, reverse=True).items():
+            net = backbone.net
+            matcher = net.group_matcher(coarse=coarse) if hasattr(net, "group_matcher") else {}
+            for name, depth in group_parameters(net, matcher, reverse=True).items():
                 depths[f"steps.{path}.net.{name}"] = depth
         head = max(depths.values(), default=-1) + 1
         return lambda name: depths.get(name, head)

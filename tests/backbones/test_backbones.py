@@ -119,6 +119,15 @@ def test_torchvision_maps_are_what_their_pools_see(name, path, arguments):
     assert_equal_to(model(x), hooked(whole, path, x), 1e-5)
 
 
+@pytest.mark.slow
+def test_a_torchvision_vit_gives_its_patches_at_any_grid():
+    model, whole = pair("torchvision:vit_b_32", size=224)
+    x = torch.randn(1, 3, 224, 224)
+    assert_equal_to(model(x).flatten(2).transpose(1, 2), hooked(whole, "encoder", x)[:, 1:], 1e-5)
+    wide = build_model("torchvision:vit_b_32(stage=2)", input_size=(64, 96))
+    assert wide(torch.randn(1, 3, 64, 96)).shape == (1, 768, 2, 3)
+
+
 def test_a_size_error_names_input_size():
     model = build_model("test_vit2(dynamic_img_size=false)+avg", input_size=(32, 48))
     with pytest.raises(ValueError, match=r"built for input_size=\(32, 48\)"):
@@ -211,12 +220,21 @@ def test_pretrained_weights_arrive_unchanged_and_the_folder_is_not_needed_again(
     whole(torch.randn(4, 3, 64, 64))
     source.mkdir()
     save_file(whole.state_dict(), source / "model.safetensors")
-    cfg = {"input_size": [3, 48, 48], "mean": [0.1, 0.2, 0.3], "std": [1, 1, 1], "classifier": "fc"}
+    cfg = {
+        "first_conv": "conv1.0",
+        "input_size": [3, 48, 48],
+        "mean": [0.1, 0.2, 0.3],
+        "std": [1, 1, 1],
+        "classifier": "fc",
+    }
     config = {"architecture": TINY, "pretrained_cfg": cfg, "model_args": {"act_layer": "gelu"}}
     (source / "config.json").write_text(json.dumps(config))
     model = build_model(f'"local-dir:{source}"', pretrained=True)
     for key, value in model.steps.backbone.net.state_dict().items():
         assert torch.equal(value, whole.state_dict()[key])
+    streams = build_model(f'channels("local-dir:{source}",start=3)', pretrained=True, in_chans=9)
+    flow = streams.steps.channels.backbone.net.conv1[0].weight
+    assert_equal_to(flow, whole.conv1[0].weight.repeat(1, 2, 1, 1) / 2)
     model.save_pretrained(tmp_path / "run")
     source.rename(tmp_path / "gone")
     loaded, x = fgblocks.load_model(tmp_path / "run"), torch.randn(1, 3, 48, 48)

@@ -1,0 +1,144 @@
+"""One drawn example: a built block, an input for it, and the ways to compare results."""
+
+import random
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.build import build_head
+from ..models.builder import DryRunError
+from ..models.model import Model
+from ..models.objective import Objective
+from ..spec.errors import SpecError
+
+CLASSES = 3
+Targets = Callable[[int], Mapping[str, Any]]
+
+
+class Unsuitable(Exception):
+    """The block refuses this example with a clear error, as it may."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[["Case"], None]
+    why: str
+    takes: tuple[str, ...]
+    since: int  # the version of the set of checks that brought it
+    examples: int
+
+
+def check(
+    *, takes: tuple[str, ...] = ("map", "set", "vector"), since: int = 1, examples: int = 3
+) -> Callable[[Callable[["Case"], None]], Check]:
+    """Make a function a check. Its docstring tells the user why it matters."""
+    return lambda run: Check(run.__name__, run, run.__doc__ or "", takes, since, examples)
+
+
+def seed_everything(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+@dataclass(frozen=True)
+class Case:
+    spec: str
+    shape: tuple[int, ...]
+    batch: int
+    seed: int
+    extra_targets: Targets | None
+
+    def __str__(self) -> str:
+        kind = ("vector", "set", "map")[len(self.shape) - 1]
+        return f"a {kind} input of shape {(self.batch, *self.shape)}, seed {self.seed}"
+
+    def build(self, dtype: torch.dtype = torch.float32) -> Model:
+        """The block in eval mode, as if a little trained: initial zeros can hide a fault."""
+        seed_everything(self.seed)
+        model = self._build()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    size = parameter.abs() if parameter.any() else 1.0
+                    parameter.add_(0.1 * size * torch.randn_like(parameter))
+        return model.to(dtype).eval()
+
+    def input(self, dtype: torch.dtype = torch.float32, batch: int | None = None) -> Tensor:
+        generator = torch.Generator().manual_seed(self.seed + 1)
+        return torch.randn(batch or self.batch, *self.shape, generator=generator).to(dtype)
+
+    def scalar(self, model: Model, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """A number that depends on the whole output, and on every loss that the block owns."""
+
+        def project(y: Tensor, _: object) -> Tensor:
+            weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(self.seed + 2))
+            if mask is not None and y.ndim == 3:
+                y = torch.where(mask[..., None], y, 0.0)
+            return (y * weights).sum()
+
+        boxes = torch.linspace(0.2, 0.8, 4 * len(x)).view(-1, 4)
+        targets = {"label": torch.arange(len(x)) % CLASSES, "box": boxes}
+        targets |= self.extra_targets(len(x)) if self.extra_targets else {}
+        with warnings.catch_warnings(action="ignore"):
+            objective = Objective(model, project)
+        result = objective(x, targets, mask)
+        for name, term in result.terms.items():
+            require(bool(term.isfinite()), f"its {_term_name(name)} is not finite")
+            if torch.is_grad_enabled() and name != "criterion":
+                require(term.requires_grad, f"its {_term_name(name)} has no gradient")
+        return result.loss
+
+    def backward(self, model: Model, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Require finite gradients, and return the input's."""
+        leaf = x.detach().requires_grad_()
+        model.zero_grad()
+        self.scalar(model, leaf.clone(), mask).backward()
+        for name, tensor in [("the input", leaf), *parameters(model)]:
+            if tensor.grad is not None:
+                require(bool(tensor.grad.isfinite().all()), f"the gradient of {name} is not finite")
+        require(leaf.grad is not None, "its input gets no gradient")
+        assert leaf.grad is not None
+        return leaf.grad
+
+    def _build(self) -> Model:
+        for classes in (None, CLASSES):  # With classes, a vector would get a classifier.
+            try:
+                return build_head(self.spec, self.shape, num_classes=classes)
+            except DryRunError:
+                raise
+            except SpecError as error:
+                if classes:
+                    raise Unsuitable(str(error)) from error
+            except (TypeError, AssertionError):  # as from ctx.num_classes being None
+                if classes:
+                    raise
+        raise AssertionError("unreachable")
+
+
+def parameters(model: Model) -> list[tuple[str, Tensor]]:
+    return [(name, p) for name, p in model.steps.named_parameters() if p.requires_grad]
+
+
+def require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise AssertionError(fault)
+
+
+def require_close(actual: Tensor, expected: Tensor, fault: str, tolerance: float = 1e-3) -> None:
+    """Within `tolerance` of the size of `expected`."""
+    shapes = f"shape {tuple(actual.shape)} in place of {tuple(expected.shape)}"
+    require(actual.shape == expected.shape, f"{fault} ({shapes})")
+    error = float((actual.detach().double() - expected.detach().double()).norm())
+    size = float(expected.detach().double().norm())
+    require(error <= tolerance * (size + 0.01), f"{fault} (off by {error:.3g} in {size:.3g})")
+
+
+def _term_name(name: str) -> str:
+    return "output" if name == "criterion" else f"loss {name!r}"

@@ -1,0 +1,1 @@
+"""Second-order pooling for fgblocks. Its public surface is its three spec names."""
