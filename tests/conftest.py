@@ -42,3 +42,10 @@ def register(monkeypatch):
         return decorate
 
     return declare
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    from tests.photos import write_photos
+
+    return write_photos(tmp_path_factory.mktemp("photos"))

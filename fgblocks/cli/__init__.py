@@ -1,0 +1,1 @@
+"""Arguments and printing. Commands import their work late, so that help needs no torch."""

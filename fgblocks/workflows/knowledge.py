@@ -1,0 +1,177 @@
+"""Class embeddings from tables, knowledge-base triples and text, for the `semantic` block.
+
+Each function returns a mapping from class name to vector, which is one table of
+`resources={"class_embeddings": [...]}`. Rows are matched by name, never by position.
+"""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tables import read_table, read_text
+
+__all__ = ["from_corpus", "from_table", "from_triples", "from_word_vectors"]
+
+_TRIPLE_HEADERS = {
+    ("head", "relation", "tail"),
+    ("subject", "predicate", "object"),
+    ("class", "relation", "value"),
+    ("class", "relation", "attribute"),
+}
+
+
+def from_table(path: str | PathLike[str], class_names: Sequence[str]) -> dict[str, Tensor]:
+    """Rows of a CSV table: a class name, then its numbers."""
+    table = read_table(path)
+    rows = defaultdict(list)
+    for row in table.rows:
+        rows[row.cells[0]].append(row)
+    vectors = {}
+    for name, key in _match(class_names, rows, path).items():
+        row, *others = rows[key]
+        if other := next((other for other in others if other.cells != row.cells), None):
+            raise table.error(other, f"{key!r} already has another row, on line {row.line}")
+        vectors[name] = torch.tensor([table.number(row, cell) for cell in row.cells[1:]])
+    return vectors
+
+
+def from_triples(
+    path: str | PathLike[str],
+    class_names: Sequence[str],
+    *,
+    dim: int = 120,
+    epochs: int = 100,
+    seed: int = 0,
+) -> dict[str, Tensor]:
+    """TransR entity vectors, trained by PyKEEN on a table of head, relation and tail."""
+    triples = read_triples(path)
+    keys = _match(class_names, {*triples[:, 0], *triples[:, 2]}, path)
+
+    with torch.random.fork_rng(devices=[]):
+        from pykeen.models import TransR
+        from pykeen.sampling import BasicNegativeSampler
+        from pykeen.triples import TriplesFactory
+
+        factory = TriplesFactory.from_labeled_triples(triples)
+        torch.default_generator.manual_seed(seed)
+        model = TransR(triples_factory=factory, embedding_dim=dim, random_seed=seed)
+        sampler = BasicNegativeSampler(mapped_triples=factory.mapped_triples)
+        optimizer = torch.optim.Adam(model.get_grad_params(), 0.01)
+        # PyKEEN's own loop collects garbage every epoch, which takes longer than the training.
+        for _ in range(epochs):
+            for true in factory.mapped_triples[torch.randperm(len(triples))].split(512):
+                false = sampler.corrupt_batch(true)[:, 0]
+                optimizer.zero_grad()
+                (1 + model.score_hrt(false) - model.score_hrt(true)).relu().mean().backward()
+                optimizer.step()
+                model.post_parameter_update()
+    entities = model.eval().entity_representations[0]().detach()
+    return {name: entities[factory.entity_to_id[key]] for name, key in keys.items()}
+
+
+def from_corpus(
+    path: str | PathLike[str],
+    class_names: Sequence[str],
+    *,
+    dim: int = 120,
+    epochs: int = 20,
+    seed: int = 0,
+) -> dict[str, Tensor]:
+    """Word2Vec vectors, trained by gensim on a text. A class's whole name counts as one word."""
+    from gensim.models import Word2Vec
+
+    # Longest first, so that "Fish Crow" is not read as "Crow".
+    phrases = sorted({_plain(name) for name in class_names} - {""}, key=len, reverse=True)
+    pattern = re.compile("|".join(rf"\b{re.escape(phrase)}\b" for phrase in phrases) + r"|\w+")
+    sentences = [
+        [word.replace(" ", "_") for word in pattern.findall(_words(line))]
+        for line in read_text(path).splitlines()
+    ]
+    # gensim ignores what follows a sentence's 10,000th word.
+    pieces = [words[i : i + 10_000] for words in sentences for i in range(0, len(words), 10_000)]
+    keys = _match(class_names, {word for words in pieces for word in words}, path)
+    # One worker, since more are not repeatable.
+    vectors = Word2Vec(
+        pieces, vector_size=dim, sg=1, min_count=1, epochs=epochs, seed=seed, workers=1
+    ).wv
+    return {name: torch.tensor(vectors[key]) for name, key in keys.items()}
+
+
+def from_word_vectors(path: str | PathLike[str], class_names: Sequence[str]) -> dict[str, Tensor]:
+    """Vectors from a file in word2vec's format, binary if its name holds `.bin`.
+
+    A class gets the vector of its whole name or, failing that, the mean of all its words.
+    """
+    from gensim.models import KeyedVectors
+
+    try:
+        vectors = KeyedVectors.load_word2vec_format(
+            str(Path(path).resolve()), binary=".bin" in Path(path).suffixes
+        )
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} is not in word2vec's format, which starts with a line 'count width': {error}"
+        ) from None
+    # Such files list frequent words first, and so the first spelling wins.
+    known = {_words(word): word for word in reversed(vectors.index_to_key)}
+    found = {}
+    for name in class_names:
+        whole = name if name in vectors else known.get(_words(name), known.get(_plain(name)))
+        words = [whole] if whole else [known.get(word) for word in _plain(name).split()]
+        if words and all(words):
+            found[name] = torch.tensor(np.mean([vectors[word] for word in words], 0))
+    _require(class_names, found, path)
+    return found
+
+
+def read_triples(path: str | PathLike[str]) -> np.ndarray:
+    """(n, 3) strings, sorted and without repeats."""
+    table = read_table(path)
+    triples = set()
+    for row in table.rows:
+        if len(row.cells) != 3 or not all(row.cells):
+            raise table.error(row, f"a triple has three filled cells, found {row.cells}")
+        if tuple(cell.casefold() for cell in row.cells) not in _TRIPLE_HEADERS:
+            triples.add(tuple(row.cells))
+    return np.array(sorted(triples), dtype=str).reshape(-1, 3)
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold()))
+
+
+def _plain(name: str) -> str:
+    """`017.Fish_Crow` -> `fish crow`."""
+    return _words(re.sub(r"^\d+\.(?=\D)", "", name))
+
+
+def _match(class_names: Sequence[str], keys: Iterable[str], path: object) -> dict[str, str]:
+    """Each class's key: the same text or else, if only one is, the same words."""
+    keys, by_words = set(keys), defaultdict(list)
+    for key in sorted(keys):
+        by_words[_words(key)].append(key)
+    found: dict[str, str] = {}
+    for name in class_names:
+        choices = [name] if name in keys else by_words[_words(name)] or by_words[_plain(name)]
+        if len(choices) > 1:
+            raise ValueError(f"{path}: class {name!r} could be any of {choices}; keep one spelling")
+        if choices:
+            found[name] = choices[0]
+    _require(class_names, found, path)
+    owners: dict[str, str] = {}
+    for name, key in found.items():
+        if owners.setdefault(key, name) != name:
+            raise ValueError(f"{path}: {owners[key]!r} and {name!r} would share the entry {key!r}")
+    return found
+
+
+def _require(class_names: Sequence[str], found: Iterable[str], path: object) -> None:
+    if missing := sorted(set(class_names) - set(found)):
+        raise ValueError(f"{path} has nothing for these classes: {', '.join(missing)}")
