@@ -1,6 +1,6 @@
 """ActionVLAD on synthetic video: four photos that each move in four directions.
 
-A label is a photo and a direction together, so RGB or flow alone should get a quarter right.
+A label is a photo and a direction together, so neither RGB nor flow can tell it alone.
 FOLDER holds at least four photos. Needs the `video` extra.
 """
 

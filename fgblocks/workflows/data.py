@@ -44,6 +44,14 @@ def read_photos(source: Path) -> dict[str, list[Photo]]:
     found = {split: readable(photos) for split, photos in found.items()}
     if empty := [split for split, photos in found.items() if not photos]:
         raise ValueError(f"the {empty[0]} split of {source} has no readable image")
+    spellings: dict[str, str] = {}
+    for label in sorted({photo.label for photos in found.values() for photo in photos}):
+        # One-letter classes are the exception: in handwriting, A and a do differ.
+        if len(label) > 1 and (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise ValueError(
+                f"{source} has the classes {other!r} and {label!r}; spell one class one way, "
+                "or rename one if they differ"
+            )
     return found
 
 

@@ -19,26 +19,30 @@ from .tables import read_table, read_text
 
 __all__ = ["from_corpus", "from_table", "from_triples", "from_word_vectors"]
 
-_TRIPLE_HEADERS = {
+_NAME_HEADERS = ("label", "class", "name")
+_TRIPLE_HEADERS = (
     ("head", "relation", "tail"),
     ("subject", "predicate", "object"),
     ("class", "relation", "value"),
     ("class", "relation", "attribute"),
-}
+)
 
 
 def from_table(path: str | PathLike[str], class_names: Sequence[str]) -> dict[str, Tensor]:
-    """Rows of a CSV table: a class name, then its numbers."""
+    """Rows of a CSV table: a class name, first or under `label`, and its numbers."""
     table = read_table(path)
+    header = [cell.casefold() for cell in table.rows[0].cells]
+    column = next((header.index(name) for name in _NAME_HEADERS if name in header), 0)
     rows = defaultdict(list)
     for row in table.rows:
-        rows[row.cells[0]].append(row)
+        rows[row.cells[column]].append(row)
     vectors = {}
     for name, key in _match(class_names, rows, path).items():
         row, *others = rows[key]
         if other := next((other for other in others if other.cells != row.cells), None):
             raise table.error(other, f"{key!r} already has another row, on line {row.line}")
-        vectors[name] = torch.tensor([table.number(row, cell) for cell in row.cells[1:]])
+        cells = row.cells[:column] + row.cells[column + 1 :]
+        vectors[name] = torch.tensor([table.number(row, cell) for cell in cells])
     return vectors
 
 
@@ -134,13 +138,14 @@ def from_word_vectors(path: str | PathLike[str], class_names: Sequence[str]) -> 
 def read_triples(path: str | PathLike[str]) -> np.ndarray:
     """(n, 3) strings, sorted and without repeats."""
     table = read_table(path)
-    triples = set()
-    for row in table.rows:
-        if len(row.cells) != 3 or not all(row.cells):
-            raise table.error(row, f"a triple has three filled cells, found {row.cells}")
-        if tuple(cell.casefold() for cell in row.cells) not in _TRIPLE_HEADERS:
-            triples.add(tuple(row.cells))
-    return np.array(sorted(triples), dtype=str).reshape(-1, 3)
+    if header := next((names for names in _TRIPLE_HEADERS if table.has(*names)), None):
+        rows = [(row, [record[n] for n in header]) for row, record in table.records(*header)]
+    else:
+        rows = [(row, row.cells) for row in table.rows]
+    for row, cells in rows:
+        if len(cells) != 3 or not all(cells):
+            raise table.error(row, f"a triple has three filled cells, found {cells}")
+    return np.array(sorted({tuple(cells) for _, cells in rows}), dtype=str).reshape(-1, 3)
 
 
 def _words(text: str) -> str:

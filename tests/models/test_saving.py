@@ -41,7 +41,9 @@ print(model.training, torch.equal(model(io["x"]), io["y"]))"""
     assert sorted(os.listdir(tmp_path / "run")) == ["config.json", "model.safetensors"]
 
 
-@pytest.mark.parametrize("folder", sorted((ROOT / "tests/checkpoints").glob("*/*/")), ids=str)
+@pytest.mark.parametrize(
+    "folder", sorted((ROOT / "tests/checkpoints").glob("*/*/")), ids=lambda path: path.name
+)
 def test_committed_checkpoints_give_their_recorded_output(folder):
     io = load_file(folder / "expected.safetensors")
     assert_equal_to(load_model(folder)(io["input"], io.get("mask")), io["output"], 1e-4)

@@ -88,6 +88,7 @@ def test_a_table_reads_as_spreadsheets_save_it(root):
     [
         (lambda r: (r / "test/red").rename(r / "test/pink"), ".", "no training image: 'pink'"),
         (lambda r: (r / "train/pink").mkdir(), ".", "pink has no images"),
+        (lambda r: (r / "test/red").rename(r / "test/Red"), ".", "'Red' and 'red'"),
         (lambda r: (r / "new").mkdir(), "new", "no class folders"),
         (lambda r: None, "class_attributes.csv", "needs a header with the columns path, label"),
         (lambda r: (r / "t").write_text("path,label,split\na,b,c"), "t", "line 2: split must be"),

@@ -11,6 +11,7 @@ TABLES = {
     "european": "\ufeffLabel;a;b\r\n001.Crow;1,5;2\r\n002.Fish_Crow;3;-4,25\r\n",
     "title": "Birds, 2011\n\nlabel\ta\tb\n001.Crow\t1.5\t2\n\t\t\n002.Fish_Crow\t3\t-4.25\n",
     "padded": 'Birds,,,,\n,label,a,b,\n,"001.Crow", 1.5 ,2,\n,002.Fish_Crow,3,-4.25,\n',
+    "name last": "a,b,Label\n1.5,2,001.Crow\n3,-4.25,002.Fish_Crow\n",
     "typed": "name,a,b\ncrow,1.5,2\nFISH CROW,3,-4.25\n",
 }
 
@@ -55,6 +56,8 @@ def test_triples_read_alike(file):
     clean = knowledge.read_triples(file("crow\tis\tblack\njay\tis\tblue\n"))
     saved = "My birds;;\r\nHead;Relation;Tail\r\njay;is;blue\r\n;;\r\ncrow ; is;black\r\n"
     assert knowledge.read_triples(file(saved)).tolist() == clean.tolist()
+    moved = "tail,note,relation,head\nblue,seen,is,jay\nblack,,is,crow\n"
+    assert knowledge.read_triples(file(moved)).tolist() == clean.tolist()
     with pytest.raises(ValueError, match="line 2: a triple has three"):
         knowledge.read_triples(file("crow,is,black\njay,is\n"))
 
