@@ -1,12 +1,14 @@
-"""ActionVLAD on synthetic video: four photos that each move in four directions.
+"""ActionVLAD on synthetic video: photos of four classes that move in four directions.
 
-A label is a photo and a direction together, so neither RGB nor flow can tell it alone.
-FOLDER holds at least four photos. Needs the `video` extra.
+A label is a class and a direction together, so RGB or flow alone should get about a quarter right.
+Each clip has its own photo, or flow would recognise it by where it has texture.
+FOLDER holds train/<class>/ and test/<class>/. Needs the `video` extra.
 """
 
 import itertools
 import random
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import av
@@ -23,12 +25,12 @@ DIRECTIONS = [(1, 0), (-1, 0), (0, 1), (0, -1)]
 
 def write_clip(path: Path, photo: Image.Image, direction: tuple[int, int], size: int) -> None:
     """A window that drifts over the photo, from a random place at a random speed."""
-    photo = ImageOps.fit(photo, (2 * size, 2 * size))
-    x, y = (random.uniform(0.3, 0.7) * size for _ in range(2))
-    speed = random.uniform(0.03, 0.07) * size
+    photo = ImageOps.fit(photo, (3 * size // 2,) * 2)
+    x, y = (random.uniform(0.15, 0.35) * size for _ in range(2))
+    speed = random.uniform(0.03, 0.05) * size
     with av.open(path, "w") as video:
         stream = video.add_stream("mpeg4", rate=10, width=size, height=size, bit_rate=10**6)
-        for time in range(-3, random.randint(1, 4)):
+        for time in range(-2, random.randint(1, 3)):
             left, top = (
                 round(p + time * speed * d) for p, d in zip((x, y), direction, strict=True)
             )
@@ -38,10 +40,10 @@ def write_clip(path: Path, photo: Image.Image, direction: tuple[int, int], size:
 
 
 def main() -> None:
-    args = arguments(__doc__, size=64, epochs=6, clips=6, clusters=16)
+    args = arguments(__doc__, size=96, epochs=4, clips=7, clusters=16, stage="layer3")
     random.seed(0)
-    photos = random.sample(sorted(args.folder.rglob("*.jpg")), 4)
-    backbone, pool = f"{args.backbone}(stage=layer2)", f"actionvlad(clusters={args.clusters})"
+    names = random.sample(sorted(path.name for path in (args.folder / "train").glob("*/")), 4)
+    backbone, pool = f"{args.backbone}(stage={args.stage})", f"actionvlad(clusters={args.clusters})"
     rgb, flow = f"channels({backbone},stop=3)", f"channels({backbone},start=3)"
     specs = {
         "concat": f"each(concat({rgb},{flow}))+{pool}",
@@ -55,16 +57,19 @@ def main() -> None:
         k: fgblocks.build_model(v, pretrained=args.pretrained, **options) for k, v in specs.items()
     }
 
-    clips = []
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "clip.mp4")
-        for _ in range(2 * args.clips):
-            for label, (photo, direction) in enumerate(itertools.product(photos, DIRECTIONS)):
-                write_clip(path, Image.open(photo).convert("RGB"), direction, args.size)
-                clips.append((read_clip(path, models["concat"], frames=4), label))
-    half = len(clips) // 2
-    train = DataLoader(clips[:half], 16, shuffle=True, collate_fn=fgblocks.collate_sets)
-    test = fgblocks.collate_sets(clips[half:])
+    def clips(split: str) -> Iterator[tuple[torch.Tensor, int]]:
+        photos = {
+            n: itertools.cycle(sorted((args.folder / split / n).glob("*.jpg"))) for n in names
+        }
+        labels = list(enumerate(itertools.product(names, DIRECTIONS)))
+        with tempfile.TemporaryDirectory() as folder:
+            for label, (name, direction) in labels * args.clips:
+                photo = Image.open(next(photos[name])).convert("RGB")
+                write_clip(path := Path(folder, "clip.mp4"), photo, direction, args.size)
+                yield read_clip(path, models["concat"], frames=3), label
+
+    train = DataLoader(list(clips("train")), 16, shuffle=True, collate_fn=fgblocks.collate_sets)
+    test = fgblocks.collate_sets(list(clips("test")))
 
     for name, model in models.items():
         model.freeze_backbone()

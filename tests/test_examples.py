@@ -34,7 +34,7 @@ def test_classify(run, photos, head):
 
 def test_fused_streams_learn_what_neither_can_alone(run, photos):
     *fused, rgb, flow = figures(
-        run("actionvlad", photos, "--epochs 3 --clips 2 --clusters 4"), "top-1"
+        run("actionvlad", photos, "--epochs 3 --clips 2 --clusters 4 --stage layer2"), "top-1"
     )
     assert len(fused) == 3
     assert max(fused) > max(rgb, flow)

@@ -1,0 +1,69 @@
+"""The Python snippets of each page run in order, in one namespace, and the reference is whole."""
+
+import os
+import re
+import runpy
+
+import pytest
+
+import fgblocks
+from fgblocks.spec import options, registry
+from fgblocks.spec.parser import value_text
+from fgblocks.testing.runner import CHECKS
+from tests.helpers import ROOT, python
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    """A fence that names a file is the tutorial's, and runs there."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def cases():
+    for page in filter(snippets, PAGES):
+        needs_weights = any("pretrained=True" in code for code in snippets(page))
+        yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * needs_weights)
+
+
+@pytest.mark.filterwarnings("error:Not calibrated")
+@pytest.mark.parametrize("page", list(cases()))
+def test_snippets_run(page, tmp_path, monkeypatch, register):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(snippets(page)))
+    assert "fgblocks" in runpy.run_path("page.py")
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_from_an_empty_folder_to_a_tested_wheel(tmp_path):
+    text, folder = (ROOT / "docs/plugins.md").read_text(), tmp_path / "plugin"
+    folder.mkdir()
+    for name, content in re.findall(r'^```\w+ title="(.+?)"\n(.*?)^```', text, re.M | re.S):
+        (folder / name).write_text(content)
+    python("-m", "build", "--wheel", "--no-isolation", folder)
+    python("-m", "pip", "install", "--no-deps", "-t", tmp_path / "site", *folder.glob("dist/*.whl"))
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    assert f"{len(CHECKS)} passed" in python("-m", "pytest", cwd=folder, env=environment)
+
+
+def test_every_option_and_default_is_documented():
+    text = (ROOT / "docs/blocks.md").read_text()
+    for entry in registry.entries():
+        if entry.distribution == "fgblocks":
+            known = options.parameters(entry.load())
+            listed = ",".join(f"{key}={value_text(p.default)}" for key, p in known.items())
+            assert (f"{entry.name}({listed})" if known else f"`{entry.name}`") in text
+
+
+def test_every_public_name_and_check_is_documented():
+    reference, kit = ((ROOT / f"docs/{name}.md").read_text() for name in ("reference", "plugins"))
+    assert [
+        n for n in (*fgblocks.__all__, *fgblocks.testing.__all__) if f"`{n}" not in reference
+    ] == []
+    assert [name for name in CHECKS if f"`{name}`" not in kit] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
