@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.fitting import CalibrationData, kmeans, sharpness
-from ..ops.numerics import NORM_FLOOR, inverse_root, l2_normalize, narrow_like
+from ..ops.numerics import NORM_FLOOR, inverse_root, l2_normalize, narrow_like, widen
 from ..ops.sets import as_set
 from ..ops.vlad import vlad_assignment, vlad_sum
 from ._checks import at_least, positive, within_budget
@@ -15,6 +15,7 @@ from ._checks import at_least, positive, within_budget
 SAMPLES = 50_000
 DESCRIPTOR_FLOOR = 1e-6
 GHOST_SHARE = 0.1
+SMALLEST_EPS = 1e-15  # its inverse square must fit in float32
 
 
 class Pool(Protocol):
@@ -33,6 +34,8 @@ def create(
     at_least(1, dim=dim, clusters=clusters)
     at_least(0, ghosts=ghosts)
     positive(eps=eps)
+    if eps < SMALLEST_EPS:
+        raise ValueError(f"eps must be at least {SMALLEST_EPS}, got {eps}")
     within_budget((2 * clusters + ghosts) * dim, "ask for fewer clusters")
     directions = l2_normalize(torch.randn(clusters + ghosts, dim))
     assign = nn.Linear(dim, clusters + ghosts, bias=bias)
@@ -50,12 +53,14 @@ def accumulate(pool: Pool, x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def finish(pool: Pool, sums: Tensor) -> Tensor:
-    if pool.normalize_clusters:
-        sums = l2_normalize(sums, eps=pool.eps)
-    flat = sums.flatten(1)
+    # Both norms follow from the clusters' lengths, so the sums are scaled only once.
+    sums = widen(sums)
+    lengths = torch.linalg.vector_norm(sums, dim=2, keepdim=True)
+    factors = 1 / lengths.clamp_min(pool.eps) if pool.normalize_clusters else sums.new_ones(())
     if pool.normalize_output:
-        flat = l2_normalize(flat, eps=min(pool.eps, NORM_FLOOR))
-    return narrow_like(flat, pool.centroids)
+        whole = torch.linalg.vector_norm(lengths * factors, dim=1, keepdim=True)
+        factors = factors / whole.clamp_min(min(pool.eps, NORM_FLOOR))
+    return narrow_like((sums * factors).flatten(1), pool.centroids)
 
 
 def assignment(pool: Pool, x: Tensor, mask: Tensor | None) -> Tensor:

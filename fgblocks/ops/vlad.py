@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .numerics import full_precision, inverse_root, widen
 
+NORM_ROWS = 32
+
 
 def vlad_sum(
     x: Tensor,
@@ -29,7 +31,7 @@ def vlad_sum(
         x, weight, bias = _operands(x, weight, bias)
         arguments = (x, weight, bias, centroids.to(x.dtype), mask, floor)
         # Compilers and exporters fuse and differentiate the plain form themselves.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_grad_enabled():
+        if _traced():
             return _forward(*arguments)[0]
         return _VladSum.apply(*arguments)
 
@@ -40,7 +42,7 @@ def vlad_assignment(
     """The soft assignment that `vlad_sum` uses: (B, N, D) -> (B, N, K + G), zero on padding."""
     with full_precision(x):
         x, weight, bias = _operands(x, weight, bias)
-        return _assign(_project(x, weight, floor)[0], bias, mask).transpose(1, 2)
+        return _assign(*_project(x, weight, floor), bias, mask).transpose(1, 2)
 
 
 def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,19 +51,33 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, T
     return x, weight.to(x.dtype), bias
 
 
+def _traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def _squared_norms(x: Tensor) -> Tensor:
-    """(B, D, N) -> (B, 1, N)."""
-    return (x * x).sum(1, keepdim=True)
+    """(B, D, N) -> (B, 1, N). Squaring all of `x` at once would write out a copy of it."""
+    if _traced() or torch.is_grad_enabled():
+        return (x * x).sum(1, keepdim=True)
+    if x.device.type != "cpu" or x.stride(1) == 1:
+        return torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
+    # On a CPU that norm is slow across rows, so add them up a few at a time.
+    whole = x.shape[1] // NORM_ROWS * NORM_ROWS
+    squares = x.new_zeros(len(x), NORM_ROWS, x.shape[2])
+    for rows in x[:, :whole].unflatten(1, (-1, NORM_ROWS)).unbind(1):
+        squares.addcmul_(rows, rows)
+    squares[:, : x.shape[1] - whole].addcmul_(x[:, whole:], x[:, whole:])
+    return squares.sum(1, keepdim=True)
 
 
 def _project(x: Tensor, weight: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
-    """w_k·x̂_i as (B, K + G, N), and the (B, 1, N) factors that turn x into x̂."""
+    """w_k·x_i as (B, K + G, N), and the (B, 1, N) factors that turn x into x̂."""
     scale = torch.ones_like(x[:, :1]) if floor is None else inverse_root(_squared_norms(x), floor)
-    return torch.bmm(weight.expand(x.shape[0], -1, -1), x) * scale, scale
+    return torch.bmm(weight.expand(x.shape[0], -1, -1), x), scale
 
 
-def _assign(projections: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    assignment = (projections + bias[:, None]).softmax(1)
+def _assign(projections: Tensor, scale: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+    assignment = torch.addcmul(bias[:, None], projections, scale).softmax(1)
     return assignment if mask is None else assignment * mask[:, None]
 
 
@@ -74,9 +90,9 @@ def _forward(
     floor: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     projections, scale = _project(x, weight, floor)
-    kept = _assign(projections, bias, mask)[:, : centroids.shape[0]]
-    sums = torch.bmm(kept * scale, x.transpose(1, 2)) - kept.sum(2, keepdim=True) * centroids
-    return sums, projections, scale
+    kept = _assign(projections, scale, bias, mask)[:, : centroids.shape[0]]
+    sums = torch.bmm(kept * scale, x.transpose(1, 2))
+    return sums.addcmul_(kept.sum(2, keepdim=True), centroids, value=-1), projections, scale
 
 
 class _VladSum(torch.autograd.Function):
@@ -100,27 +116,36 @@ class _VladSum(torch.autograd.Function):
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias, centroids, mask, projections, scale = ctx.saved_tensors
     clusters = centroids.shape[0]
-    assignment = _assign(projections, bias, mask)
+    assignment = _assign(projections, scale, bias, mask)
     kept = assignment[:, :clusters]
     along = torch.bmm(grad, x).mul_(scale)  # dV_k·x̂_i
 
-    d_logits = torch.zeros_like(assignment)
-    d_logits[:, :clusters] = (along - (grad * centroids).sum(2, keepdim=True)).mul_(kept)
+    # The logits' gradient and the assignment share a table, for one product with both.
+    amounts = x.new_empty(len(x), len(weight) + clusters, x.shape[2])
+    d_logits = amounts[:, : len(weight)]
+    d_logits[:, clusters:] = 0
+    torch.sub(along, (grad * centroids).sum(2, keepdim=True), out=d_logits[:, :clusters]).mul_(kept)
     d_logits.addcmul_(assignment, d_logits.sum(1, keepdim=True), value=-1)
+    d_bias = d_logits.sum((0, 2))
+    d_logits.mul_(scale)
 
     d_x = None
     if ctx.needs_input_grad[0]:
-        directions = torch.cat([weight.expand(x.shape[0], -1, -1), grad], 1)
-        amounts = torch.cat([d_logits, kept], 1).mul_(scale)
-        d_x = torch.bmm(directions.transpose(1, 2), amounts)
+        torch.mul(kept, scale, out=amounts[:, len(weight) :])
+        directions = torch.cat([weight.expand(len(x), -1, -1), grad], 1)
+        # Written in the layout of `x`, so that nothing after this has to transpose it.
+        if x.stride(1) == 1:
+            d_x = torch.bmm(amounts.transpose(1, 2), directions).transpose(1, 2)
+        else:
+            d_x = torch.bmm(directions.transpose(1, 2), amounts)
         if ctx.floor is not None:
             # The norm removes the part of the gradient along x̂. Its size follows from two small
             # tables, which saves a pass over the input.
             radial = (d_logits * projections).sum(1, True) + along.mul_(kept).sum(1, True)
             d_x.addcmul_(x, radial * scale * scale, value=-1)
-    d_weight = torch.bmm(d_logits * scale, x.transpose(1, 2)).sum(0)
+    d_weight = torch.bmm(d_logits, x.transpose(1, 2)).sum(0)
     d_centroids = -(kept.sum(2, keepdim=True) * grad).sum(0)
-    return d_x, d_weight, d_logits.sum((0, 2)), d_centroids, None, None
+    return d_x, d_weight, d_bias, d_centroids, None, None
 
 
 def _differentiable_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

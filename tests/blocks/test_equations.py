@@ -80,6 +80,18 @@ def test_actionvlad(x, frames, clusters, options):
     check(pool, clips, (reference.vlad(pool, v) for v in valid), mask=mask)
 
 
+@pytest.mark.parametrize("dim", [32, 75])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_wide_maps_agree_with_the_traced_form(dim, layout):
+    pool = randomize(fgblocks.GhostVLADPool(dim, clusters=3))
+    x = normal(2, dim, 3, 2).contiguous(memory_format=layout).requires_grad_()
+    ramp, found = normal(3 * dim), []
+    for y in (pool(x), torch.export.export(pool, (x,)).module()(x)):
+        found.append((y, torch.autograd.grad((y @ ramp).sum(), x)[0]))
+    for ours, plain in zip(*found, strict=True):
+        assert_equal_to(ours, plain)
+
+
 @given(maps())
 def test_cas(x):
     module = randomize(fgblocks.CasAttention(x.shape[1]))

@@ -23,6 +23,7 @@ MAP = (8, 3, 3)
         ("netvlad(clusters=0)", "at least 1"),
         ("netvlad(bias=1)", "true or false"),
         ("netvlad(eps=-1)", "positive"),
+        ("netvlad(eps=1e-30)", "at least 1e-15"),
         ("avg+dropout(p=1.5)", "below 1"),
         ("avg+semantic(dims=3)", "a list in brackets, each an integer"),
         ("avg+whiten(dim=9)", "at most 8"),
