@@ -17,7 +17,16 @@ from ..models.calibration import calibrate
 from ..models.model import Model
 from ..spec.parser import parse, unparse
 from .data import Splits
-from .engine import Phase, Scores, Settings, calibration_batches, check_trainable, score, start
+from .engine import (
+    Phase,
+    Scores,
+    Settings,
+    calibration_batches,
+    check_trainable,
+    place,
+    score,
+    start,
+)
 from .features import Features, extract
 from .views import Views
 
@@ -120,7 +129,7 @@ def _fit(
     both = range(len(train) + len(splits.val))
     val, test = both[len(train) :], range(len(both), len(both) + len(splits.test))
     model.freeze_backbone()
-    model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    place(model, accelerator.device)
     batches = calibration_batches(data, train, settings)
     calibrate(model, batches, seed=settings.seed, resources=resources)
 

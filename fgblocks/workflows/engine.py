@@ -54,6 +54,11 @@ def start(precision: str = "no") -> Accelerator:
     return Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision=precision)
 
 
+def place(model: Model, device: torch.device | None) -> Model:
+    """Move `model`, with its convolutions channels-last, in which layout they run faster."""
+    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 def loader(data: Any, batches: Sequence[Sequence[Key]], workers: int = 0) -> DataLoader[Any]:
     # With a generator of its own, a loader leaves the global random stream alone.
     return DataLoader(data, batch_sampler=batches, num_workers=workers, generator=torch.Generator())  # type: ignore[arg-type]
@@ -101,7 +106,7 @@ class Phase:
         self.data, self.rows = data, rows
         # DDP fixes its set of parameters when it wraps, so each phase wraps anew.
         accelerator.free_memory()
-        groups = model.to(accelerator.device).param_groups(
+        groups = place(model, accelerator.device).param_groups(
             settings.lr, backbone_lr=settings.backbone_lr, weight_decay=WEIGHT_DECAY
         )
         optimizer = create_optimizer_v2(groups, "adamw", lr=settings.lr, fused=True)
@@ -157,7 +162,7 @@ def score(
 ) -> Scores:
     """Classify each of `rows` exactly once, sharing them among the processes."""
     mine = rows[accelerator.process_index :: accelerator.num_processes]
-    model.to(accelerator.device).eval()
+    place(model, accelerator.device).eval()
     labels: list[int] = []
     predicted: list[int] = []
     overlaps: list[float] = []

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from ..backbones.trace import same
 from ..models.model import Model
-from .engine import Key, loader, progress
+from .engine import Key, loader, place, progress
 from .views import Views
 
 IN_MEMORY_BYTES = 128 << 20
@@ -54,7 +54,7 @@ def extract(
     """
     stores = [Features(backbone.output_shape) for backbone in backbones]
     for backbone in backbones:
-        backbone.eval().to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        place(backbone, accelerator.device).eval()
     probe = views[keys[0]]["input"][None].to(accelerator.device)
     leaders: dict[int, dict[int, nn.Module]] = {}
     for i in sorted(range(len(backbones)), key=lambda i: -len(backbones[i].state_dict())):

@@ -15,7 +15,7 @@ from ..models.load import load_model
 from ..models.model import Model
 from ..spec.containers import links, plain_call
 from .data import Photo, readable
-from .engine import in_order, loader
+from .engine import in_order, loader, place
 from .images import find_images
 from .views import Views
 
@@ -32,7 +32,7 @@ def open_model(source: str) -> Model:
     model = load_model(source)
     if model.recipe.input_kind != "image" or model.pretrained_cfg["input_size"][0] not in (1, 3):
         raise ValueError(f"{model.spec!r} does not take one RGB or grey photo; use it from Python")
-    return model.float().to(torch.accelerator.current_accelerator(check_available=True))
+    return place(model.float(), torch.accelerator.current_accelerator(check_available=True))
 
 
 def gives_scores(model: Model) -> bool:

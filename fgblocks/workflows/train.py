@@ -19,7 +19,7 @@ from ..models.load import load_model
 from ..models.model import Model
 from ..models.recipe import Recipe
 from .data import Splits
-from .engine import Phase, Scores, Settings, calibration_batches, check_trainable, score
+from .engine import Phase, Scores, Settings, calibration_batches, check_trainable, place, score
 from .views import Views
 
 CHECKPOINT, LOGS = "checkpoint.pt", "logs"
@@ -127,8 +127,9 @@ def _start(accelerator: Accelerator, job: Job, splits: Splits, resources: Any) -
     check_trainable(model, [*splits.train, *splits.val], resources)
     views = Views(splits.train, model.pretrained_cfg, splits.class_names)
     batches = calibration_batches(views, range(len(views)), job.settings)
+    place(model, accelerator.device)
     # Every rank calibrates on the same photos; the wrap then copies rank 0's result exactly.
-    calibrate(model.to(accelerator.device), batches, seed=job.settings.seed, resources=resources)
+    calibrate(model, batches, seed=job.settings.seed, resources=resources)
     return model
 
 
