@@ -37,12 +37,13 @@ def write_photos(root, train=6, test=3):
     return root
 
 
-def write_places(root):
-    """Places 100 m apart, each with two database images and a query."""
+def write_places(root, alike=0):
+    """Places 100 m apart, each with two database images and a query; the first `alike` as twins."""
     rng, rows = np.random.default_rng(0), [["path", "role", "easting", "northing"]]
     root.mkdir(exist_ok=True)
     for place in range(10):
-        scene = rng.integers(0, 200, (6, 8, 3)).repeat(8, 0).repeat(8, 1)
+        if not 0 < place < alike:
+            scene = rng.integers(0, 200, (6, 8, 3)).repeat(8, 0).repeat(8, 1)
         for view, role in enumerate(("database", "database", "query")):
             pixels = (scene + rng.integers(0, 20, scene.shape)).astype("uint8")
             Image.fromarray(pixels).save(root / f"{place}-{view}.png")

@@ -54,6 +54,8 @@ def test_tcnn(run, photos):
 
 
 def test_places(run, tmp_path):
-    output = run("places", write_places(tmp_path / "places"), "--epochs 1 --clusters 2 --whiten 3")
+    places = write_places(tmp_path / "places", alike=2)  # so that there are hard negatives
+    output = run("places", places, "--epochs 1 --clusters 2 --whiten 3")
+    assert re.search(r" [1-9]\d* tuples", output)
     assert len(recalls := figures(output, "recall@1")) == 3
     assert recalls[0] > 50
