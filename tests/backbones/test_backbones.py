@@ -146,6 +146,8 @@ def test_other_channels(name, channels):
 
 @pytest.mark.parametrize("name", ["vgg11", "test_convnext", "lcnet_035", "crossvit_tiny_240"])
 def test_dead_parameters_are_gone_for_good(name):
+    if "crossvit" in name and not hasattr(timm.models.CrossVit, "forward_intermediates"):
+        pytest.skip("this timm gives no map of CrossViT")
     model = build_model(f"{name}+avg", input_size=64).requires_grad_(True)
     model(torch.randn(2, 3, 64, 64)).sum().backward()
     assert all(p.grad is not None for p in model.parameters())
