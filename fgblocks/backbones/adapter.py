@@ -17,7 +17,7 @@ from .trace import Trace
 # These choose weights, files or the network's outer shape, all of which `build_model` owns.
 LOADER_ARGUMENTS = frozenset(
     {"cache_dir", "checkpoint_path", "weights", "progress", "device", "dtype"}
-    | {"num_classes", "in_chans", "global_pool", "features_only", "out_indices", "feature_cls"}
+    | {"num_classes", "in_chans", "features_only", "out_indices", "feature_cls"}
     | {"scriptable", "exportable", "no_jit"}
 )
 

@@ -262,3 +262,16 @@ def test_pretrained_torchvision_keeps_transform_input_and_adapts_channels(tmp_pa
 def test_a_model_pickles_as_spawned_workers_need(name):
     model, x = build_model(f"{name}+aken", input_size=32).eval(), torch.randn(1, 3, 32, 32)
     assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
+@pytest.mark.parametrize("name", [TINY, "test_vit"])
+def test_a_checkpoint_as_timm_saves_it(name, tmp_path):
+    """Its stored `global_pool` decides where a ViT's last norm is, so it must reach the save."""
+    net = timm.create_model(name, global_pool="avg", num_classes=7).eval()
+    arguments = {"global_pool": "avg", "num_classes": 7}
+    timm.models._hub.save_for_hf(net, tmp_path, model_args=arguments, safe_serialization=True)
+    model = build_model(f'"local-dir:{tmp_path}"', pretrained=True)
+    model.save_pretrained(tmp_path / "run")
+    x = torch.randn(1, *model.pretrained_cfg["input_size"])
+    expected = net.forward_intermediates(x, 1, norm=True, intermediates_only=True)[0]
+    assert torch.equal(fgblocks.load_model(tmp_path / "run")(x), expected)
