@@ -31,6 +31,7 @@ class Backbone(nn.Module):
     def __init__(self, name: str, net: nn.Module, readout: Readout, size: Size) -> None:
         super().__init__()
         self.name, self.net, self.readout, self.size = name, net, readout, size
+        self.keep_statistics = False
         # Set where the model's images are normalised for another backbone.
         self.register_buffer("gain", None)
         self.register_buffer("offset", None)
@@ -61,6 +62,10 @@ class Backbone(nn.Module):
         super().train(mode)
         if mode and not any(p.requires_grad for p in self.parameters()):
             super().train(False)
+        elif self.keep_statistics:
+            for module in self.modules():
+                if getattr(module, "track_running_stats", False):
+                    module.training = False
         return self
 
     def extra_repr(self) -> str:

@@ -80,6 +80,9 @@ def train(
     pretrained: options.Pretrained = True,
     lr: options.Rate = 2e-3,
     backbone_lr: Annotated[float, Option(min=0, help="The backbone's learning rate.")] = 2e-4,
+    update_statistics: Annotated[
+        bool, Option("--update-statistics", help="Also fine-tune pretrained BatchNorm statistics.")
+    ] = False,
     batch_size: options.BatchSize = 32,
     accumulate: Annotated[int, Option(min=1, help="Batches per optimiser step.")] = 1,
     precision: Annotated[Precision, Option(help="Mixed precision.")] = Precision.no,
@@ -99,7 +102,8 @@ def train(
     accelerator.wait_for_everyone()  # No rank writes to the folder before all have seen it.
     splits = read_splits(data, needs_test=False, val_share=0.1)
     settings = Settings(lr, backbone_lr, batch_size, accumulate, seed, workers)
-    job = training.Job(spec, epochs, head_epochs, pretrained, input_size, settings)
+    keep_statistics = pretrained and not update_statistics
+    job = training.Job(spec, epochs, head_epochs, pretrained, keep_statistics, input_size, settings)
     resources = _resources(class_embeddings, splits.class_names)
     for epoch in training.train(accelerator, job, splits, out, resume, resources):
         printing.say(

@@ -86,12 +86,16 @@ class Model(nn.Module):
             raise ValueError("a head has no backbone, and so no preprocessing")
         return create_transform(**{**self.pretrained_cfg, "is_training": is_training, **options})
 
-    def freeze_backbone(self, frozen: bool = True) -> None:
+    def freeze_backbone(self, frozen: bool = True, *, keep_statistics: bool = False) -> None:
         """Stop, or with False resume, the training of backbone weights and BatchNorm statistics.
+
+        With `keep_statistics`, only the weights resume: the head then goes on from the features
+        that it was calibrated and trained on.
 
         Wrap the objective in DistributedDataParallel anew after each call.
         """
         for _, backbone in self.backbones():
+            backbone.keep_statistics = keep_statistics
             backbone.requires_grad_(not frozen).train(self.training)
             backbone.zero_grad()  # An optimiser would go on applying an old gradient.
 

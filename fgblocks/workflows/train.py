@@ -32,6 +32,7 @@ class Job:
     epochs: int  # of both phases together
     head_epochs: int
     pretrained: bool
+    keep_statistics: bool
     input_size: int | None
     settings: Settings
 
@@ -88,7 +89,7 @@ def train(
     for name, span in spans.items():
         if not span or done >= span.stop:
             continue
-        model.freeze_backbone(name == "head")
+        model.freeze_backbone(name == "head", keep_statistics=job.keep_statistics)
         phase = Phase(accelerator, model, views, rows, len(span), settings)
         if saved and done > span.start:
             phase.optimizer.load_state_dict(saved["optimizer"])

@@ -170,8 +170,11 @@ def test_freezing_covers_weights_and_statistics(name):
     assert any("backbone" in key and "running_mean" in key for key in changes())
     model.freeze_backbone()
     assert {key.split(".")[1] for key in changes()} == {"classifier"}
-    model.freeze_backbone(False)
-    assert any("backbone" in key and "weight" in key for key in changes())
+    for keep in (True, False):
+        model.freeze_backbone(False, keep_statistics=keep)
+        changed = [key for key in changes() if "backbone" in key]
+        assert any("weight" in key for key in changed)
+        assert any("running_mean" in key for key in changed) != keep
 
 
 def test_batchnorm_on_one_value_names_the_way_out():

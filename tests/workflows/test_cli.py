@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from typer.testing import CliRunner
@@ -87,6 +88,17 @@ def test_compare_ranks_heads_and_keeps_names_as_text(data, tmp_path):
     page = (tmp_path / "r.html").read_text()
     assert "&lt;img src=x&gt;" in page
     assert "<img src=x>" not in page
+
+
+@pytest.mark.parametrize("flags", [[], ["--update-statistics"]])
+def test_train_keeps_pretrained_statistics_unless_asked(photos, tmp_path, flags):
+    net = timm.create_model(TINY)
+    timm.models._hub.save_for_hf(net, tmp_path / "net", safe_serialization=True)
+    options = ["--out", tmp_path / "run", "--epochs", 1, "--head-epochs", 0, "--input-size", 48]
+    run("train", f"local-dir:{tmp_path / 'net'}+avg", "--data", photos, *options, *flags)
+    tuned = fgblocks.load_model(tmp_path / "run").steps.backbone.net
+    assert not torch.equal(tuned.bn1.weight, net.bn1.weight)
+    assert torch.equal(tuned.bn1.running_mean, net.bn1.running_mean) == (not flags)
 
 
 def test_compare_takes_boxes_and_class_embeddings(photos, tmp_path):

@@ -28,7 +28,7 @@ def main(data, out):
     splits = read_splits(data / "images.csv", needs_test=True)
     del splits.train[0], splits.test[0]  # odd counts, which two ranks cannot share evenly
     settings = engine.Settings(batch_size=3, accumulate=2)
-    job = train.Job(f"test_resnet+{HEADS}", 3, 1, False, 64, settings)
+    job = train.Job(f"test_resnet+{HEADS}", 3, 1, False, False, 64, settings)
     phases = [epoch.phase for epoch in train.train(accelerator, job, splits, out, False, {})]
     labels = train.score_best(accelerator, out, splits, settings).labels
     assert sorted(labels) == [splits.class_names.index(photo.label) for photo in splits.test]
