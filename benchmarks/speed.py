@@ -1,6 +1,6 @@
 """Time and memory of the heads, as Markdown tables. Results are checked before they are timed.
 
-    python benchmarks/speed.py [netvlad fourier tree heads whiten imports] [--device cuda]
+    python benchmarks/speed.py [netvlad fourier tree heads chunks whiten imports] [--device cuda]
 
 A CPU runs one thread in float32 at batch 4; a GPU runs bfloat16 autocast at batch 64.
 """
@@ -116,8 +116,18 @@ def heads(batch: int) -> None:
     table(header, rows)
 
 
+def chunks(batch: int) -> None:
+    model, rows = fgblocks.build_model("each(resnet18)+actionvlad", input_size=96).eval(), []
+    for frames in (20, 200):
+        clip = torch.randn(1, frames, 3, 96, 96)
+        jobs = [forward(model, clip), forward(lambda x: model.forward_chunks(x.split(5, 1)), clip)]
+        check(jobs[1](), jobs[0]().double(), "pooling by chunks")
+        rows.append([str(frames), *(f"{peak(job) / MIB:.1f}" for job in jobs)])
+    table("Frames at 96 px | One pass, peak MiB | Five at a time, peak MiB", rows)
+
+
 def fresh(program: str) -> list[str]:
-    start = "import resource, time, torch\n"
+    start = "import time, torch\n"
     return subprocess.check_output([sys.executable, "-c", start + program], text=True).split()
 
 
@@ -127,7 +137,10 @@ import fgblocks
 x, model = torch.randn(2000, 32768), fgblocks.build_head("whiten(dim={})", (32768,))
 start = time.perf_counter()
 fgblocks.calibrate(model, x.split(100))
-print(f"{{time.perf_counter() - start:.1f}}", resource.getrusage(0).ru_maxrss // 1024)
+seconds = time.perf_counter() - start
+# getrusage would give the parent's peak, which a child inherits.
+kilobytes = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+print(f"{{seconds:.1f}}", int(kilobytes) // 1024)
 """
     rows = [[str(width), *fresh(program.format(width))] for width in (512, 1999)]
     table("Whiten 2,000 × 32,768 to | Seconds, all cores | Whole process, MiB", rows)
@@ -143,7 +156,7 @@ print(f"{time.perf_counter() - start:.3f}")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (netvlad, fourier, tree, heads, whiten, imports)}
+    parts = {f.__name__: f for f in (netvlad, fourier, tree, heads, chunks, whiten, imports)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--device", default="cpu")
