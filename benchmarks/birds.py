@@ -47,9 +47,11 @@ def main() -> None:
     width = len(table[splits.class_names[0]])
     specs = arguments.specs or [
         f"{LAST}+avg",
+        f"{LAST}+max",
         f"{LAST}+gem",
         f"{LAST}+avg+semantic(dims=[{width}])",
         f"{THIRD}+netvlad",
+        f"{THIRD}+ghostvlad",
         f"{LAST}+aken",
         f"{THIRD}+acnet",
         f"{LAST}+uncalibrated_aken",
