@@ -4,6 +4,9 @@ from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from typer.testing import CliRunner
+
+from fgblocks.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 # A real timm ResNet of 0.4 M parameters; its map has 96 channels, at stride 32.
@@ -70,3 +73,10 @@ def kept_for_backward(module, x):
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     assert output.requires_grad
     return sum(storages.values())
+
+
+def run(*arguments, status=0):
+    """What the command prints, in this process."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
