@@ -17,6 +17,11 @@ def frames_to_set(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None
     return map_to_set(x.transpose(1, 2)), mask
 
 
+def member_count(x: Tensor) -> int:
+    """N of a map (B, D, H, W) or a set (B, N, D). It may be 0, where `as_set` gives one member."""
+    return x.shape[2] * x.shape[3] if x.ndim == 4 else x.shape[1]
+
+
 def check_mask(mask: Tensor, x: Tensor) -> None:
     """Refuse a mask that is not boolean with one entry per member of `x`, (B, N, ...)."""
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
@@ -32,7 +37,10 @@ def check_mask(mask: Tensor, x: Tensor) -> None:
 def as_set(
     x: Tensor, mask: Tensor | None, owner: str, dim: int | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """Check a map or a set, and return it as (B, N ≥ 1, D) with zeros for its padding."""
+    """Check a map or a set, and return it as (B, N ≥ 1, D), with zeros for padding, and its mask.
+
+    Errors name the block `owner`. If `dim` is given, D must equal it.
+    """
     given = x.shape
     if x.ndim == 4:
         x = map_to_set(x)
