@@ -1,0 +1,1 @@
+"""How examples are labelled, batched, given a loss and scored."""

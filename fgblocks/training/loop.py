@@ -1,0 +1,142 @@
+"""The one training loop, for any task, on one process or several."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from timm.optim import create_optimizer_v2
+from timm.scheduler import CosineLRScheduler
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..models.model import Model
+from ..runtime import Runtime
+from ..tasks.task import Batch, Task
+
+WARM_UP = 0.05
+WEIGHT_DECAY = 0.05
+# No useful weight comes near this, and a run can pass it long before anything overflows.
+MAX_WEIGHT = 1e9
+
+
+@dataclass(frozen=True)
+class Optimization:
+    lr: float = 2e-3
+    backbone_lr: float = 2e-4
+    accumulate: int = 1  # batches a step
+    seed: int = 0
+
+
+class Trainer:
+    """Trains `model` for `task` on some rows of `dataset`, in one phase after another.
+
+    `dataset` gives a sample for each `[row, view]`, and has `collate` and `examples`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        model: Model,
+        dataset: Any,
+        rows: Sequence[int],
+        runtime: Runtime,
+        optimization: Optimization,
+    ) -> None:
+        self.model, self.dataset, self.runtime = model, dataset, runtime
+        self.optimization = optimization
+        self.sampler = task.sampler(dataset, rows, runtime, optimization.seed)
+        self.objective = task.objective(model, [dataset.examples[row] for row in rows])
+        runtime.place(self.objective)
+        self.scaler = torch.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
+        # The schedule counts plain batches. A sampler that gives more or fewer is stretched to it.
+        self.ticks = math.ceil(len(rows) / runtime.processes / runtime.batch_size)
+
+    def begin_phase(self, name: str, epochs: int) -> None:
+        """Start a new optimiser and cosine schedule, over the parameters that are now trainable."""
+        lr, backbone_lr = self.optimization.lr, self.optimization.backbone_lr
+        groups = self.model.param_groups(lr, backbone_lr=backbone_lr, weight_decay=WEIGHT_DECAY)
+        if of_loss := list(self._loss.parameters()):
+            groups.append({"name": "loss", "params": of_loss, "weight_decay": 0.0})
+        self.phase = name
+        self.optimizer = create_optimizer_v2(groups, "adamw", lr=lr, fused=True)
+        ticks = epochs * self.ticks
+        self.schedule = CosineLRScheduler(
+            self.optimizer, ticks + 1, warmup_t=int(WARM_UP * ticks), t_in_epochs=False
+        )
+        # DDP fixes its set of parameters when it wraps, so each phase wraps anew.
+        self.wrapped: nn.Module = self.objective
+        if self.runtime.processes > 1:
+            self.wrapped = DistributedDataParallel(self.objective)
+
+    def run_epoch(self, epoch: int, view: Callable[[int], int]) -> float:
+        """Run the phase's epoch number `epoch`, showing `view(row)`. Returns the mean loss."""
+        seed = f"{self.optimization.seed} {self.phase} {epoch}"
+        batches = self.sampler.epoch(self.model, seed)
+        torch.manual_seed(random.Random(f"{seed} {self.runtime.rank}").getrandbits(63))
+        total = self._run_batches(batches, epoch, view) if batches else 0.0
+        if self.runtime.processes > 1:
+            for buffer in self.objective.buffers():  # DDP leaves the last step's statistics apart.
+                distributed.broadcast(buffer, 0)
+        mean = sum(self.runtime.gather([total])) / self.runtime.processes / max(1, len(batches))
+        if not math.isfinite(mean):
+            raise diverged(f"the loss became {mean}")
+        for name, parameter in self.objective.named_parameters():
+            if parameter.requires_grad and not (parameter.abs() < MAX_WEIGHT).all():
+                raise diverged(f"the weights of {name.removeprefix('model.steps.')} blew up")
+        return mean
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything but the model that a resumed run needs."""
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "sampler": self.sampler.state_dict(),
+            "loss": self._loss.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, same_phase: bool) -> None:
+        """Call it after `begin_phase`. The optimiser of an earlier phase is left behind."""
+        if same_phase:
+            self.optimizer.load_state_dict(state["optimizer"])
+        self.scaler.load_state_dict(state["scaler"])
+        self.sampler.load_state_dict(state["sampler"])
+        self._loss.load_state_dict(state["loss"])
+
+    @property
+    def _loss(self) -> nn.Module:
+        """The part of the objective that is not the model, which may have weights of its own."""
+        criterion = self.objective.criterion
+        return criterion if isinstance(criterion, nn.Module) else nn.Module()
+
+    def _run_batches(self, batches: list[Batch], epoch: int, view: Callable[[int], int]) -> float:
+        runtime, every = self.runtime, self.optimization.accumulate
+        keys = [[(row, view(row)) for row in batch.rows] for batch in batches]
+        total = torch.zeros((), device=runtime.device)
+        self.wrapped.train()
+        for step, batch in enumerate(runtime.load(self.dataset, keys, self.phase)):
+            if (labels := batches[step].labels) is not None:
+                batch["label"] = torch.tensor(labels, device=runtime.device)
+            together = min(every, len(batches) - step // every * every)  # fewer at the end
+            updates = step % every + 1 == together
+            defers = isinstance(self.wrapped, DistributedDataParallel) and not updates
+            with self.wrapped.no_sync() if defers else nullcontext():  # type: ignore[operator]
+                with runtime.autocast():
+                    loss = self.wrapped(batch["input"], batch, batch.get("mask")).loss
+                self.scaler.scale(loss / together).backward()
+            total += loss.detach()
+            if updates:
+                self.schedule.step_update(self.ticks * epoch + self.ticks * (step + 1) // len(keys))
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+                self.optimizer.zero_grad()
+        return float(total)
+
+
+def diverged(symptom: str) -> ValueError:
+    return ValueError(
+        f"training diverged: {symptom}; lower the learning rate (--lr, --backbone-lr)"
+    )
