@@ -1,7 +1,7 @@
 """Output in which names stay text, never Rich markup."""
 
-import json
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from .. import files
 
 
 def is_first_process() -> bool:
@@ -21,7 +23,7 @@ def say(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    Console(stderr=True).print(Text(text), soft_wrap=True)
+    print(text, file=sys.stderr, flush=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0) -> None:
@@ -39,14 +41,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0
         (console if console.is_terminal else Console(width=1000)).print(grid)
 
 
-def prepare(*files: Path | None) -> None:
-    """Make the outputs' folders now, so that a bad path fails before the work."""
-    for file in filter(None, files):
-        if file.is_dir():
-            raise ValueError(f"{file} is a folder; name a file")
-        file.parent.mkdir(parents=True, exist_ok=True)
-
-
 def write_json(file: Path | None, value: object) -> None:
-    if file and is_first_process():
-        file.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    if is_first_process():
+        files.write_json(file, value)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from .. import files
 from . import options, printing
 
 
@@ -39,7 +40,7 @@ def compare(
     from ..workflows.data import read_splits
     from ..workflows.engine import Settings
 
-    printing.prepare(json_file, report)
+    files.check_writable(json_file, report)
     splits = read_splits(data, needs_test=True)
     caption = (
         f"{len(splits.class_names)} classes: {len(splits.train)} training, "
@@ -50,7 +51,7 @@ def compare(
     for outcome in comparing.compare(
         list(dict.fromkeys(specs)),
         splits,
-        comparing.Plan(epochs, views, pretrained, input_size),
+        comparing.Plan(epochs, views, pretrained, options.parse_size(input_size)),
         Settings(lr=lr, batch_size=batch_size, seed=seed, workers=workers),
         range(seed, seed + seeds),
         _resources(class_embeddings, splits.class_names),
@@ -103,7 +104,7 @@ def train(
     splits = read_splits(data, needs_test=False, val_share=0.1)
     settings = Settings(lr, backbone_lr, batch_size, accumulate, seed, workers)
     keep_statistics = pretrained and not update_statistics
-    job = training.Job(spec, epochs, head_epochs, pretrained, keep_statistics, input_size, settings)
+    job = training.Job(spec, epochs, head_epochs, pretrained, keep_statistics, options.parse_size(input_size), settings)
     resources = _resources(class_embeddings, splits.class_names)
     for epoch in training.train(accelerator, job, splits, out, resume, resources):
         printing.say(

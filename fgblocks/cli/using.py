@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from .. import files
 from . import options, printing
 
 
@@ -19,7 +20,7 @@ def evaluate(
     from ..workflows.evaluate import evaluate as run
     from ..workflows.inference import open_model
 
-    printing.prepare(json_file)
+    files.check_writable(json_file)
     result = run(open_model(model), data, sorted(set(rank or (1, 5, 10))), radius)
     printing.write_json(json_file, result)
     for name, value in result.items():
@@ -39,7 +40,7 @@ def predict(
     """Name the likeliest classes of photos."""
     from ..workflows import inference
 
-    printing.prepare(json_file, csv_file)
+    files.check_writable(json_file, csv_file)
     loaded, photos = inference.open_model(model), inference.gather(paths)
     predictions = list(inference.predict(loaded, photos, top))
     rows = ((str(p.path), label, f"{v:.3f}") for p in predictions for label, v in p.ranked)
@@ -72,7 +73,7 @@ def embed(
 
     if out.suffix.lower() != ".npy":
         raise ValueError(f"--out must end in .npy, got {out}")
-    printing.prepare(out)
+    files.check_writable(out)
     loaded, photos = inference.open_model(model), inference.gather(paths)
     width = inference.write_descriptors(loaded, photos, out, normalize)
     printing.say(f"Wrote {len(photos)} × {width} to {out}, and paths to {out.with_suffix('.txt')}")
@@ -85,7 +86,7 @@ def export(
     from ..models.load import load_model
     from ..workflows.export import export_onnx
 
-    printing.prepare(onnx)
+    files.check_writable(onnx)
     result = export_onnx(load_model(model), onnx)
     if result.fixed_because:
         printing.say(f"The image size is fixed. At another size: {result.fixed_because}")

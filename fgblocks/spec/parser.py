@@ -21,6 +21,7 @@ _KEY = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)[ \t\r\n]*=")
 _NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?(?![A-Za-z0-9_.:/@-])")
 _QUOTED = re.compile(r'"([^"\x00-\x1f]*)"')
 _SPACE = re.compile(r"[ \t\r\n]*")
+_SINGLE_QUOTE = ". Quotes are double, and in cmd.exe so are those around the whole spec."
 _CONSTANTS = {"true": True, "false": False, "none": None}
 
 
@@ -112,7 +113,7 @@ class _Parser:
 
     def fail(self, expected: str) -> NoReturn:
         found = repr(self.text[self.at]) if self.at < len(self.text) else "the end of the spec"
-        hint = {"'\"'": ". Is the quote closed?", '"\'"': ". Quotes are double."}.get(found, "")
+        hint = {"'\"'": ". Is the quote closed?", '"\'"': _SINGLE_QUOTE}.get(found, "")
         raise error_at(self.text, self.at, f"expected {expected}, found {found}{hint}")
 
     def check_depth(self, depth: int) -> None:

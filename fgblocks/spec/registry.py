@@ -19,6 +19,12 @@ GROUP = "fgblocks.blocks"
 # The provider of blocks given to `register`. No distribution can have this name.
 LOCAL = "_local"
 COMBINATORS = ("each", "concat", "union", "mean", "product", "channels")
+# The core's names of the first release. Any later one yields to another provider's.
+FIRST_NAMES = frozenset(
+    {"acnet", "actionvlad", "aken", "avg", "bn", "box", "cas", "classifier", "dropout", "fourier"}
+    | {"fourier_transverse", "gem", "ghostvlad", "l2", "linear", "max", "netvlad", "semantic"}
+    | {"tree", "whiten"}
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,10 @@ class Entry:
     @property
     def qualified(self) -> str:
         return f"{self.distribution}:{self.name}"
+
+    @property
+    def yields(self) -> bool:
+        return self.distribution == "fgblocks" and self.name not in FIRST_NAMES
 
 
 _registered: dict[str, Entry] = {}
@@ -43,7 +53,7 @@ def register(name: str, factory: Callable[..., Any]) -> None:
         )
     if declaration(factory) is None:
         raise TypeError(f"decorate the factory of {name!r} with @fgblocks.block(takes=, gives=)")
-    owners = [entry.distribution for entry in _installed() if entry.name == name]
+    owners = [e.distribution for e in installed(GROUP) if e.name == name and not e.yields]
     if owners or name in COMBINATORS:
         owner = owners[0] if owners else "fgblocks"
         raise ValueError(f"the name {name!r} is taken by {owner}; choose another")
@@ -56,12 +66,12 @@ def list_blocks() -> list[str]:
 
 
 def entries() -> list[Entry]:
-    return [*_installed(), *_registered.values()]
+    return [*installed(GROUP), *_registered.values()]
 
 
 def usable_name(entry: Entry) -> str:
-    clash = sum(other.name == entry.name for other in entries()) > 1
-    return entry.qualified if clash or entry.name in COMBINATORS else entry.name
+    is_meant = _meant_by(entry.name) == [entry] and entry.name not in COMBINATORS
+    return entry.name if is_meant else entry.qualified
 
 
 def version(distribution: str) -> str | None:
@@ -91,7 +101,8 @@ def _find(term: Term) -> Entry:
     provider, _, name = term.name.rpartition(":")
     provider = provider if provider == LOCAL else _normalize(provider)
     known = entries()
-    found = [e for e in known if e.name == name and provider in ("", e.distribution)]
+    qualified = [entry for entry in known if entry.qualified == f"{provider}:{name}"]
+    found = qualified if provider else _meant_by(name)
     if len(found) == 1:
         return found[0]
     if found:
@@ -115,20 +126,28 @@ def _find(term: Term) -> Entry:
     )
 
 
+def _meant_by(name: str) -> list[Entry]:
+    """The providers that a bare name may mean."""
+    found = [entry for entry in entries() if entry.name == name]
+    return [entry for entry in found if not entry.yields] or found
+
+
 def _normalize(distribution: str) -> str:
     return re.sub(r"[-_.]+", "-", distribution).lower()
 
 
-def _installed() -> tuple[Entry, ...]:
+def installed(group: str) -> tuple[Entry, ...]:
+    """The entry points of `group`, none of them imported yet."""
     # An install changes its folder's time stamp, so a running notebook sees the new plugin.
     folders = [os.path.abspath(folder) for folder in sys.path]
-    return _discover(tuple((f, os.stat(f).st_mtime_ns) for f in folders if os.path.exists(f)))
+    stamps = tuple((f, os.stat(f).st_mtime_ns) for f in folders if os.path.exists(f))
+    return _discover(group, stamps)
 
 
-@lru_cache(maxsize=1)
-def _discover(folders: tuple[tuple[str, int], ...]) -> tuple[Entry, ...]:
+@lru_cache(maxsize=8)
+def _discover(group: str, folders: tuple[tuple[str, int], ...]) -> tuple[Entry, ...]:
     found: dict[str, Entry] = {}
-    for point in entrypoints.get_group_all(GROUP, path=[folder for folder, _ in folders]):
+    for point in entrypoints.get_group_all(group, path=[folder for folder, _ in folders]):
         entry = Entry(_normalize(point.distro.name), point.name, point.load)
         found.setdefault(entry.qualified, entry)
     return tuple(found.values())

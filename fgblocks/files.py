@@ -1,0 +1,95 @@
+"""The one way to write an output: whole or not at all, and checked before the work."""
+
+import csv
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+LOCK = ".fgblocks.lock"
+
+
+@contextmanager
+def writing(path: str | PathLike[str]) -> Iterator[Path]:
+    """Gives a draft to write, which replaces `path` if the block ends without an error."""
+    if _is_stream(Path(path)):
+        yield Path(path)
+        return
+    target = Path(path).resolve()
+    # The suffix stays last, since libraries choose a format by it.
+    draft = target.with_name(f".new.{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(draft)):
+            raise
+        raise OSError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Make the folders of these output files now, so that a bad path fails before the work."""
+    files = [path for path in paths if path and not _is_stream(path)]
+    for number, path in enumerate(files):
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder; name a file")
+        if path.resolve() in [other.resolve() for other in files[:number]]:
+            raise ValueError(f"{path} is named for two outputs; give each a file of its own")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other runs out of it. A killed run's lock ends with its process."""
+    from filelock import FileLock, Timeout
+
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file; name a folder")
+    check_writable(folder / LOCK)
+    try:
+        held = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise OSError(f"another run is writing to {folder}; wait, or name another folder") from None
+    with held:
+        yield
+
+
+def write_json(path: Path | None, value: object) -> None:
+    if path:
+        with writing(path) as draft:
+            draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Strings stay text in a spreadsheet, so pass numbers as numbers."""
+    with (
+        writing(path) as draft,
+        # Excel reads UTF-8 only after a byte-order mark. A file's name may be any bytes.
+        draft.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows(map(_as_text, row) for row in rows)
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a cell that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, such as /dev/stdout, cannot be replaced."""
+    return path.is_char_device() or path.is_fifo()

@@ -1,0 +1,178 @@
+"""Where and how a model runs: the device, the precision, the input's readers and the processes."""
+
+import atexit
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+Key = tuple[int, int]  # (example, view)
+Batch = dict[str, Tensor]
+Module = TypeVar("Module", bound=nn.Module)
+Item = TypeVar("Item")
+
+PRECISIONS = {"no": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+MAX_WORKERS = 256
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype | None  # of autocast
+    batch_size: int  # per process
+    workers: int
+    rank: int = 0
+    processes: int = 1
+    # By the id of their data set. Starting a worker anew takes seconds where processes spawn.
+    _loaders: dict[int, DataLoader[Any]] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def create(
+        cls,
+        device: str | torch.device | None = None,
+        precision: str = "no",
+        batch_size: int | None = None,
+        workers: int = 0,
+    ) -> Self:
+        """`precision="auto"` is bfloat16 where that is fast. Under torchrun, this joins the rest."""
+        if precision not in (*PRECISIONS, "auto"):
+            raise ValueError(f"precision must be auto, no, fp16 or bf16, got {precision!r}")
+        if not 0 <= workers <= MAX_WORKERS:
+            raise ValueError(f"workers must be from 0 to {MAX_WORKERS}, got {workers}")
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"the batch size must be at least 1, got {batch_size}")
+        processes = int(os.environ.get("WORLD_SIZE", 1))
+        chosen = _choose_device(device, processes)
+        if processes > 1 and not distributed.is_initialized():
+            distributed.init_process_group(distributed.get_default_backend_for_device(chosen))
+            atexit.register(distributed.destroy_process_group)
+        if precision == "auto":
+            precision = "bf16" if _is_fast_at_bfloat16(chosen) else "no"
+        # On a CPU, small batches stay in the cache and run faster.
+        size = batch_size or (8 if chosen.type == "cpu" else 64)
+        rank = distributed.get_rank() if processes > 1 else 0
+        return cls(chosen, PRECISIONS[precision], size, workers, rank, processes)
+
+    def place(self, model: Module) -> Module:
+        """Move `model`, with its 2-D convolutions channels-last, where they run faster so."""
+        model.to(self.device)
+        if self.device.type in ("cpu", "cuda"):  # MPS gives wrong gradients in that layout.
+            nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+        return model
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype) if self.dtype else nullcontext()
+
+    def in_order(self, rows: Sequence[int], view: int = 0) -> list[list[Key]]:
+        return self.batched([(row, view) for row in rows])
+
+    def batched(self, keys: Sequence[Key]) -> list[list[Key]]:
+        starts = range(0, len(keys), self.batch_size)
+        return [list(keys[start : start + self.batch_size]) for start in starts]
+
+    def load(self, data: Any, batches: Sequence[Sequence[Key]], label: str = "") -> Iterator[Batch]:
+        """The batches of `data` on the device, in order. Later ones are read in the meantime."""
+        read = self._by_workers if self.workers else self._by_threads
+        for batch in self.progress(read(data, batches), len(batches), label):
+            yield {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
+
+    def progress(self, items: Iterable[Item], total: int, label: str) -> Iterable[Item]:
+        """Shows a bar on a terminal, if there is a `label`."""
+        hidden = None if label and self.rank == 0 else True
+        return tqdm(items, label, total, leave=False, disable=hidden)
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This process's run of `items`. `gather` puts such runs back in order."""
+        start, stop = (len(items) * rank // self.processes for rank in (self.rank, self.rank + 1))
+        return items[start:stop]
+
+    def gather(self, items: Sequence[Item]) -> list[Item]:
+        """Every process's `items`, one after the other."""
+        if self.processes == 1:
+            return list(items)
+        parts: list[Any] = [None] * self.processes
+        distributed.all_gather_object(parts, items)
+        return [item for part in parts for item in part]
+
+    def wait(self) -> None:
+        if self.processes > 1:
+            distributed.barrier()
+
+    @contextmanager
+    def first_process_first(self) -> Iterator[None]:
+        """So that one process downloads what all of them need."""
+        if self.rank > 0:
+            self.wait()
+        yield
+        if self.rank == 0:
+            self.wait()
+
+    def _by_threads(self, data: Any, batches: Sequence[Sequence[Key]]) -> Iterator[Batch]:
+        def read(keys: Sequence[Key]) -> Batch:
+            batch = data.collate([data[key] for key in keys])
+            return {k: v.pin_memory() for k, v in batch.items()} if self._pins else batch
+
+        # A CPU needs its cores for the model, and an accelerator needs them for its input.
+        cores = os.cpu_count() or 1
+        threads = max(1, min(8, cores // 4 if self.device.type == "cpu" else cores))
+        with ThreadPoolExecutor(threads) as pool:
+            waiting: deque[Future[Batch]] = deque()
+            for keys in batches:
+                waiting.append(pool.submit(read, keys))
+                if len(waiting) > threads + 1:
+                    yield waiting.popleft().result()
+            yield from (future.result() for future in waiting)
+
+    def _by_workers(self, data: Any, batches: Sequence[Sequence[Key]]) -> Iterator[Batch]:
+        # Taken out while it is in use, so that a pass inside a pass gets workers of its own.
+        loader = self._loaders.pop(id(data), None)
+        if loader is None:
+            loader = DataLoader(
+                data,
+                batch_sampler=[],
+                num_workers=self.workers,
+                collate_fn=data.collate,
+                pin_memory=self._pins,
+                persistent_workers=True,
+                generator=torch.Generator(),  # leaves the global random stream alone
+            )
+        loader.batch_sampler[:] = batches  # type: ignore[index]
+        try:
+            yield from loader
+        finally:
+            self._loaders[id(data)] = loader
+
+    @property
+    def _pins(self) -> bool:
+        return self.device.type == "cuda"
+
+
+def _choose_device(name: str | torch.device | None, processes: int) -> torch.device:
+    if name in (None, "auto"):
+        name = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        if processes > 1 and torch.device(name).type == "mps":  # It has no collectives.
+            name = "cpu"
+    try:
+        device = torch.device(name)  # type: ignore[arg-type]
+        if processes > 1 and device.type != "cpu":
+            device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
+            torch.accelerator.set_device_index(device)
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"the device {str(name)!r} cannot be used: {cause}") from error
+    return device
+
+
+def _is_fast_at_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,79 @@
+"""What a block's module may do beyond `forward`. Each ability is optional, and is found at build.
+
+A module has an ability when its class has the methods, so it need not inherit from anything here.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+
+class CalibrationData(Protocol):
+    """What a block's `calibrate` method receives."""
+
+    @property
+    def generator(self) -> torch.Generator:
+        """A seeded CPU generator, for every random choice."""
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        """The mapping passed to `fgblocks.calibrate`."""
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The model's class names, if it has any."""
+
+    @property
+    def supervised(self) -> bool:
+        """Whether the caller allows the labels to be used."""
+
+    def sample(self, n: int) -> Tensor:
+        """At most `n` valid descriptors from the block's input, (n, D), on the CPU."""
+
+    def labelled(self, n: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Such descriptors, with the label and the group of each one's sample, both (n,).
+
+        Views of one photo share a group, and must stay on one side of any split.
+        """
+
+    def report_held_out(self, groups: Tensor, scores: Tensor) -> None:
+        """Hand back the scores, (n, classes), that rows got from fits without their group."""
+
+
+@runtime_checkable
+class HasAux(Protocol):
+    def forward_aux(self, x: Tensor, /) -> tuple[Tensor, Mapping[str, Tensor]]:
+        """The output of `forward`, and named tensors. A block on sets also takes `mask`."""
+
+
+@runtime_checkable
+class HasLoss(Protocol):
+    def loss(
+        self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor], /
+    ) -> Mapping[str, Tensor]:
+        """Named scalars, which `Objective` sums."""
+
+
+@runtime_checkable
+class HasMetrics(Protocol):
+    def metrics(
+        self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor], /
+    ) -> Mapping[str, Tensor]:
+        """Named values, (B,) each, whose means are reported. Empty if a target is absent."""
+
+
+@runtime_checkable
+class Calibrates(Protocol):
+    def calibrate(self, data: CalibrationData, /) -> bool | None:
+        """Fit the block in place. False means that it could not be done."""
+
+
+@runtime_checkable
+class Accumulates(Protocol):
+    def accumulate(self, x: Tensor, mask: Tensor | None, /) -> Tensor:
+        """Sums that add across the chunks of a set."""
+
+    def finish(self, sums: Tensor, /) -> Tensor:
+        """The output, from the total of those sums."""
