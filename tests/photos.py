@@ -50,3 +50,45 @@ def write_places(root, alike=0):
             rows.append([f"{place}-{view}.png", role, 695_000 + 100 * place, 5_711_000 + 3 * view])
     write_rows(root / "images.csv", rows)
     return root
+
+
+def write_sets(root, train=3, test=2):
+    """<split>/<class>/<set>/ with two to four photos each, and sets.csv, which lists them."""
+    rng, rows = np.random.default_rng(0), [["path", "label", "split", "set"]]
+    for split, count in (("train", train), ("test", test)):
+        for name, colour in COLOURS.items():
+            for index in range(count):
+                folder = f"{split}/{name}/{index}"
+                (root / folder).mkdir(parents=True)
+                for member in range(2 + index % 3):
+                    pixels = rng.integers(90, 140, (48, 64, 3), "uint8")
+                    pixels[6:40, 10:54] = colour
+                    Image.fromarray(pixels).save(root / folder / f"{member}.jpg")
+                    rows.append([f"{folder}/{member}.jpg", name, split, folder.replace("/", "-")])
+    write_rows(root / "sets.csv", rows)
+    return root
+
+
+def write_clip(path, frames, colour=(255, 127, 63), move=(2, -1), seed=0):
+    """A 64 px texture, up to `colour` bright, that moves right and down by `move` in each frame."""
+    import av
+
+    noise = np.random.default_rng(seed).integers(0, np.add(colour, 1), (24, 24, 3)).astype("uint8")
+    texture = np.asarray(Image.fromarray(noise).resize((128, 128)))
+    with av.open(path, "w") as video:
+        stream = video.add_stream("mpeg4", rate=10, width=64, height=64, bit_rate=10**6)
+        for time in range(frames):
+            window = np.roll(texture, (time * move[1], time * move[0]), (0, 1))[32:96, 32:96]
+            video.mux(stream.encode(av.VideoFrame.from_image(Image.fromarray(window))))
+        video.mux(stream.encode())
+    return path
+
+
+def write_clips(root, train=3, test=2):
+    """<split>/<class>/ with videos of four to six frames in the class's colour."""
+    for split, first, count in (("train", 0, train), ("test", train, test)):
+        for name, colour in COLOURS.items():
+            (root / split / name).mkdir(parents=True)
+            for index in range(first, first + count):
+                write_clip(root / split / name / f"{index}.mp4", 4 + index % 3, colour, seed=index)
+    return root

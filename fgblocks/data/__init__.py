@@ -1,0 +1,1 @@
+"""Finding and reading photos, tables, sets and video; their views; stored features."""

@@ -1,0 +1,104 @@
+"""The files under a folder, and the account of those that are not used."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+log = logging.getLogger("fgblocks")
+
+NAMED = 5  # files named for each reason; the rest are counted
+
+
+def _suffixes(words: str) -> frozenset[str]:
+    return frozenset(f".{word}" for word in words.split())
+
+
+_VIDEOS = _suffixes("3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv y4m")
+TABLES = _suffixes("csv tsv")
+# Every other file is offered to Pillow, so that no photo is lost to an unusual name.
+_NOT_IMAGES = TABLES | _suffixes(
+    "7z aae bat bin bz2 cache cfg ckpt css db doc docx dvc gz h5 htm html ini ipynb js json jsonl "
+    "lnk lock log m mat md md5 mp3 npy npz ods onnx parquet pdf pkl pt pth py pyc rar rst rtf "
+    "safetensors sh sqlite srt tar tgz toml txt url wav xls xlsx xml xmp xz yaml yml zip"
+)
+_NOT_IMAGE_NAMES = ("readme", "license", "licence", "makefile", "icon\r")
+_TOOL_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEOS
+
+
+class Skipped:
+    """Files that are left out, by reason."""
+
+    def __init__(self) -> None:
+        self.by_reason: dict[str, list[tuple[Path, str]]] = defaultdict(list)
+
+    def add(self, path: Path, reason: str, detail: str = "") -> None:
+        self.by_reason[reason].append((path, detail or reason))
+
+    def report(self, used: int) -> None:
+        for files in self.by_reason.values():
+            for path, cause in files[:NAMED]:
+                log.warning("Skipped %s: %s", path, cause)
+        if count := sum(map(len, self.by_reason.values())):
+            reasons = "; ".join(f"{len(files)} {why}" for why, files in self.by_reason.items())
+            log.warning("Skipped %d of %d files: %s.", count, count + used, reasons)
+
+    def first_cause(self) -> str:
+        """The end of an error message, for when nothing is left."""
+        for (path, cause), *_ in self.by_reason.values():
+            return f"; the first file skipped is {path}: {cause}"
+        return ""
+
+
+@dataclass
+class Folder:
+    """What may be a photo or a video in a folder, in a fixed order."""
+
+    path: Path
+    files: list[Path] = field(default_factory=list)
+    folders: list["Folder"] = field(default_factory=list)
+    tables: list[Path] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def all_files(self) -> Iterator[Path]:
+        yield from self.files
+        for folder in self.folders:
+            yield from folder.all_files()
+
+    def is_empty(self) -> bool:
+        return next(self.all_files(), None) is None
+
+    def filled(self) -> list["Folder"]:
+        return [folder for folder in self.folders if not folder.is_empty()]
+
+
+def list_folder(path: Path, skipped: Skipped, above: tuple[Path, ...] = ()) -> Folder:
+    """Follows links, but for those that lead back to a folder `above`."""
+    folder, above = Folder(path), (*above, path.resolve())
+    for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or entry.name in _TOOL_FOLDERS:
+            continue
+        child = path / entry.name
+        suffix = child.suffix.lower()
+        if not os.path.isdir(entry):
+            if suffix in TABLES:
+                folder.tables.append(child)
+            elif suffix not in _NOT_IMAGES and entry.name.lower() not in _NOT_IMAGE_NAMES:
+                folder.files.append(child)
+        elif entry.is_symlink() and any(at.is_relative_to(child.resolve()) for at in above):
+            skipped.add(child, "linking back to a folder above")
+        else:
+            try:
+                folder.folders.append(list_folder(child, skipped, above))
+            except PermissionError:
+                skipped.add(child, "unreadable", "the folder may not be opened")
+    return folder

@@ -1,0 +1,80 @@
+"""Where a photo was taken: from its name, from degrees, or by its place in a sequence."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from .examples import Listed
+
+log = logging.getLogger("fgblocks")
+
+# WGS 84, the ellipsoid of GPS.
+_EQUATOR_RADIUS = 6_378_137.0
+_ECCENTRICITY_SQUARED = 6.69437999014e-3
+_PLACE_NAME = re.compile(r"[^@]*@([+-]?\d+\.?\d*)@([+-]?\d+\.?\d*)@")
+
+
+def position_in_name(path: Path) -> tuple[float, float] | None:
+    """The UTM metres in a name like `@0584392.84@4477153.57@17@T@.jpg`."""
+    match = _PLACE_NAME.match(path.name)
+    return (float(match[1]), float(match[2])) if match else None
+
+
+def position_on_earth(latitude: float, longitude: float) -> tuple[float, float, float]:
+    """Metres from the Earth's centre. Distances then hold across zones and the date line."""
+    north, east = math.radians(latitude), math.radians(longitude)
+    radius = _EQUATOR_RADIUS / math.sqrt(1 - _ECCENTRICITY_SQUARED * math.sin(north) ** 2)
+    from_axis = radius * math.cos(north)
+    height = radius * (1 - _ECCENTRICITY_SQUARED) * math.sin(north)
+    return from_axis * math.cos(east), from_axis * math.sin(east), height
+
+
+def check_metres(positions: Sequence[tuple[float, ...]], source: Path) -> None:
+    """Degrees would put every photo within the radius of every other, and so score 100."""
+    if len(positions) < 2:
+        return
+    if len(set(positions)) == 1:
+        raise ValueError(f"{source} gives every photo the same position, so none can be told apart")
+    axes = list(zip(*positions, strict=True))
+    reaches = sorted(max(map(abs, axis)) for axis in axes)
+    if len(axes) != 2 or reaches[0] > 90 or reaches[1] > 360:
+        return
+    message = (
+        f"easting and northing in {source} look like degrees, but must be metres; "
+        "give degrees in a table with the columns latitude and longitude"
+    )
+    # A survey in local metres may be as small in its numbers, but spreads over many of them.
+    squares = {(round(east), round(north)) for east, north in positions}
+    if len(squares) <= len(set(positions)) / 2 and len(squares) <= 20:
+        raise ValueError(message)
+    log.warning("The %s.", message)
+
+
+def number_frames(listed: Sequence[Listed], source: Path) -> list[Listed]:
+    """The i-th query and the i-th database photo get the position i. frame2 precedes frame10."""
+    if not all(item.example.role for item in listed):
+        raise ValueError(
+            f"a tolerance in frames needs the folders database and queries in {source}, "
+            "or a table with a role for each photo"
+        )
+    counts, numbered = Counter[tuple[str, str]](), []
+    for item in sorted(listed, key=lambda item: _natural(item.example.path)):
+        position = (float(counts[item.split, item.example.role]),)
+        counts[item.split, item.example.role] += 1
+        numbered.append(item.changed(label="", position=position))
+    for split in sorted({split for split, _ in counts}):
+        queries, stored = counts[split, "query"], counts[split, "database"]
+        if queries != stored:
+            log.warning(
+                "%s has %d queries but %d database frames; they are paired from the first on.",
+                *(source, queries, stored),
+            )
+    return numbered
+
+
+def _natural(path: Path) -> list[str | int]:
+    pieces = re.split(r"(\d+)", str(path))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
