@@ -124,3 +124,22 @@ def semantic_distances(head, v, tables):
                 z, delta = unit(z), unit(delta - table.mean(0))
             distances[y] += 1 - z @ delta + ((z - delta) ** 2).sum()
     return distances
+
+
+def discriminant(z, labels, classes, shrinkage):
+    """The (classes, D) weights before the temperature. An absent class has the others' mean."""
+    means = {c: z[labels == c].mean(0) for c in range(classes) if (labels == c).any()}
+    residuals = [row - means[int(y)] for row, y in zip(z, labels, strict=True)]
+    scatter = sum(torch.outer(r, r) for r in residuals)
+    inverse = torch.linalg.inv(scatter + shrinkage * torch.eye(z.shape[1], dtype=z.dtype))
+    rows = {c: inverse @ m / math.sqrt(m @ inverse @ m) for c, m in means.items()}
+    return torch.stack([rows.get(c, sum(rows.values()) / len(rows)) for c in range(classes)])
+
+
+def attention_pool(pool, members):
+    slices = pool.project.weight.tensor_split(len(pool.queries))
+    parts = []
+    for query, rows in zip(pool.queries, slices, strict=True):
+        shares = softmax([float(query @ x) / math.sqrt(len(x)) for x in members])
+        parts.append(rows @ sum(a * x for a, x in zip(shares, members, strict=True)))
+    return torch.cat(parts)

@@ -1,14 +1,12 @@
 """ActionVLAD: Girdhar et al., CVPR 2017."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..ops.fitting import CalibrationData
 from ..ops.sets import frames_to_set
-from . import _vlad
-from ._checks import positive
+from .vlad import VLADPool
 
 
-class ActionVLADPool(nn.Module):
+class ActionVLADPool(VLADPool):
     """The NetVLAD sum over all frames and positions of a clip.
 
     Frames (B, T, D, H, W) with an optional mask (B, T); or one map (B, D, H, W) or a set
@@ -35,33 +33,25 @@ class ActionVLADPool(nn.Module):
         normalize_output: bool = True,
         eps: float = 1e-3,
     ) -> None:
-        super().__init__()
-        positive(alpha=alpha)
-        self.centroids, self.assign = _vlad.create(dim, clusters, 0, True, eps)
-        self.normalize_input, self.normalize_clusters = normalize_input, normalize_clusters
-        self.normalize_output, self.eps, self.alpha = normalize_output, eps, alpha
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.finish(self.accumulate(x, mask))
+        super().__init__(
+            dim,
+            clusters=clusters,
+            alpha=alpha,
+            normalize_input=normalize_input,
+            normalize_clusters=normalize_clusters,
+            normalize_output=normalize_output,
+            eps=eps,
+        )
 
     def forward_aux(
         self, x: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Also gives `assignment`, (B, N, K), frame after frame."""
-        x, mask = self._descriptors(x, mask)
-        return self(x, mask), {"assignment": _vlad.assignment(self, x, mask)}
+        return super().forward_aux(*self._descriptors(x, mask))
 
     def accumulate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """The raw sums (B, K, D), which add across chunks of a clip."""
-        return _vlad.accumulate(self, *self._descriptors(x, mask))
-
-    def finish(self, sums: Tensor) -> Tensor:
-        """Raw sums (B, K, D) -> (B, K·D)."""
-        return _vlad.finish(self, sums)
-
-    def calibrate(self, data: CalibrationData) -> None:
-        """Set the centres by k-means, and the assignment from them."""
-        _vlad.calibrate(self, data, self.alpha)
+        return super().accumulate(*self._descriptors(x, mask))
 
     def _descriptors(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         dim = self.assign.in_features

@@ -4,13 +4,17 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torchvision.ops import box_convert, box_iou
 
 from ..ops.numerics import widen
+from ..ops.tracing import is_traced
 from ._checks import expect_vector, positive
 
 
 class BoxRegression(nn.Module):
     """Pass vectors (B, D) on unchanged, and regress the object's box from them on the side."""
+
+    needs_training = True
 
     def __init__(self, dim: int, *, weight: float = 0.85) -> None:
         super().__init__()
@@ -36,9 +40,24 @@ class BoxRegression(nn.Module):
                 f"the box target must have shape {tuple(predicted.shape)}, got {tuple(box.shape)}"
             )
         # Twice the image leaves room for a box that a crop cuts through.
-        if not torch.compiler.is_compiling() and not bool((box.abs() <= 2).all()):
+        if not is_traced() and not bool((box.abs() <= 2).all()):
             raise ValueError(
                 "the box target must hold centre x, centre y, width and height as fractions of the "
                 f"image, got a value of {float(box.abs().max()):g}; divide pixels by the image size"
             )
         return {"box": self.loss_weight * (predicted - box).square().sum(1).mean()}
+
+    def metrics(
+        self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """`box_overlap`, (B,): intersection over union with the true box, where that is given."""
+        if "box" not in targets:
+            return {}
+        overlaps = box_iou(_corners(aux["box"]), _corners(targets["box"])).diagonal()
+        return {"box_overlap": overlaps.nan_to_num(0.0)}  # Two empty boxes give 0 / 0.
+
+
+def _corners(boxes: Tensor) -> Tensor:
+    """Centres and sizes to corners. A negative size, as may be predicted, counts as zero."""
+    centres, sizes = widen(boxes).chunk(2, 1)
+    return box_convert(torch.cat([centres, sizes.clamp_min(0)], 1), "cxcywh", "xyxy")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.fitting import CalibrationData
+from ..spec.protocols import CalibrationData
 from ._checks import at_least, expect_map, within_budget
 
 # Where a calibrated mask is half open, in root-mean-square activations.

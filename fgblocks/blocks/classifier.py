@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
+from ..ops.discriminant import fit_discriminant, rows_to_fit
 from ..ops.numerics import l2_normalize, narrow_like, widen
+from ..spec.protocols import CalibrationData
 from ._checks import at_least, expect_vector, positive, within_budget
 from .norms import Centering
 
@@ -16,7 +19,9 @@ class Classifier(nn.Module):
     Fourier means differ only in their third digit. Centring and rescaling removes both.
     """
 
-    def __init__(self, dim: int, *, num_classes: int, scale: float | None) -> None:
+    needs_calibration = False
+
+    def __init__(self, dim: int, *, num_classes: int, scale: float | None = 20.0) -> None:
         super().__init__()
         at_least(1, dim=dim, num_classes=num_classes)
         positive(scale=scale)
@@ -39,3 +44,22 @@ class Classifier(nn.Module):
         self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         return {"cross_entropy": nn.functional.cross_entropy(widen(output), targets["label"])}
+
+    @torch.no_grad()
+    def calibrate(self, data: CalibrationData) -> bool:
+        """Fit W, b and μ to the labels in closed form; False if there are none."""
+        if not data.supervised:
+            return False
+        rows, labels, groups = data.labelled(rows_to_fit(self.fc.in_features))
+        mean, weight, validated = fit_discriminant(
+            rows, labels, groups, self.fc.out_features, normalize=self.scale is not None
+        )
+        if self.scale is None:
+            self.fc.weight.copy_(weight)
+            self.fc.bias.copy_(-weight @ mean)
+        else:
+            self.center.fix(mean)
+            self.fc.weight.copy_(weight / self.scale)
+            self.fc.bias.zero_()
+        data.report_held_out(groups, validated.scores)
+        return True

@@ -6,13 +6,14 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ..ops.fitting import CalibrationData
 from ..ops.fourier import fourier_sum
 from ..ops.numerics import full_precision, inverse_root, narrow_like, widen
 from ..ops.resize import pool_to_grid
 from ..ops.sets import as_set, mean_weights
+from ..spec.protocols import CalibrationData
 from ._checks import at_least, expect_map, positive, within_budget
 
+FEATURES, TRANSVERSE_FEATURES = 2048, 256
 # In units of the vectors' root-mean-square norm.
 SIGMA = 4.0
 RMS_FLOOR = 1e-6
@@ -54,12 +55,13 @@ class FourierKernelEncoder(nn.Module):
         if (direction == "transverse") != (grid is not None):
             raise ValueError("grid=(H, W) goes with direction='transverse': pass both or neither")
         if features is None:
-            features = 256 if grid else 2048
+            features = TRANSVERSE_FEATURES if grid else FEATURES
         length = math.prod(grid) if grid else dim
         at_least(1, dim=dim, features=features, grid=length)
         positive(sigma=sigma, share=share)
         within_budget(features * length, "ask for fewer features")
         self.dim, self.grid, self.normalize = dim, grid, normalize
+        self.out_features = features
         self.needs_calibration = sigma is None and grid is None and not normalize
         # W and the shares are stored near unit size, so that one learning rate suits them all.
         self.weight = nn.Parameter(torch.randn(features, length))

@@ -1,12 +1,11 @@
 """GhostVLAD: Zhong, Arandjelović and Zisserman, ACCV 2018."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..ops.fitting import CalibrationData
-from . import _vlad
+from .vlad import VLADPool
 
 
-class GhostVLADPool(nn.Module):
+class GhostVLADPool(VLADPool):
     """NetVLAD with ghost clusters, which compete for descriptors but add nothing to the output.
 
     A map (B, D, H, W) or a set (B, N, D), with an optional mask (B, N) -> (B, K·D).
@@ -32,29 +31,19 @@ class GhostVLADPool(nn.Module):
         normalize_output: bool = True,
         eps: float = 1e-3,
     ) -> None:
-        super().__init__()
-        self.centroids, self.assign = _vlad.create(dim, clusters, ghosts, True, eps)
-        self.normalize_input, self.normalize_clusters = normalize_input, normalize_clusters
-        self.normalize_output, self.eps = normalize_output, eps
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.finish(self.accumulate(x, mask))
+        super().__init__(
+            dim,
+            clusters=clusters,
+            ghosts=ghosts,
+            normalize_input=normalize_input,
+            normalize_clusters=normalize_clusters,
+            normalize_output=normalize_output,
+            eps=eps,
+        )
 
     def forward_aux(
         self, x: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Also gives `assignment`, (B, N, K), and each member's non-ghost `weight`, (B, N)."""
-        assignment = _vlad.assignment(self, x, mask)
-        return self(x, mask), {"assignment": assignment, "weight": assignment.sum(2)}
-
-    def accumulate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The raw sums (B, K, D), which add across chunks of a set."""
-        return _vlad.accumulate(self, x, mask)
-
-    def finish(self, sums: Tensor) -> Tensor:
-        """Raw sums (B, K, D) -> (B, K·D)."""
-        return _vlad.finish(self, sums)
-
-    def calibrate(self, data: CalibrationData) -> None:
-        """Set the real centres by k-means, and give the ghosts a tenth of the mass."""
-        _vlad.calibrate(self, data)
+        pooled, aux = super().forward_aux(x, mask)
+        return pooled, {**aux, "weight": aux["assignment"].sum(2)}

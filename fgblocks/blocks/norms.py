@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops.numerics import l2_normalize, narrow_like, widen
+from ..ops.numerics import NORM_FLOOR, l2_normalize, narrow_like, widen
 from ._checks import positive
 
 MOMENTUM = 0.1
@@ -13,7 +13,7 @@ MOMENTUM = 0.1
 class L2Normalize(nn.Module):
     """x / max(‖x‖, eps): (B, D) -> (B, D)."""
 
-    def __init__(self, *, eps: float) -> None:
+    def __init__(self, *, eps: float = NORM_FLOOR) -> None:
         super().__init__()
         positive(eps=eps)
         self.eps = eps
@@ -54,6 +54,7 @@ class Centering(nn.Module):
     """x − μ, in float32 or wider: (B, D) -> (B, D).
 
     μ is the batch mean in training, and its running average in eval mode or for a batch of one.
+    After `fix` it is a constant, which the state records as `batches_seen` = −1.
     """
 
     mean: Tensor
@@ -69,11 +70,17 @@ class Centering(nn.Module):
         if not self.training or x.shape[0] == 0:
             return x - self.mean
         mean = x.mean(0)
-        centred = x - (mean if x.shape[0] > 1 else self.mean)
+        moving = self.batches_seen >= 0  # a tensor, since branching on it would break the graph
+        centred = x - (torch.where(moving, mean, self.mean) if x.shape[0] > 1 else self.mean)
         with torch.no_grad():
             # A plain average at first, so that a short run does not remember the initial zeros.
-            self.batches_seen.add_(1)
-            rate = (1 / self.batches_seen).clamp_min(MOMENTUM)
+            self.batches_seen.add_(moving)
+            rate = moving * (1 / self.batches_seen).clamp_min(MOMENTUM)
             # One overflowing batch, which a gradient scaler skips, must not spoil the average.
             self.mean.add_(rate * (mean - self.mean).nan_to_num(0.0, 0.0, 0.0))
         return centred
+
+    def fix(self, mean: Tensor) -> None:
+        """Set μ for good, so that weights fitted to it stay right in training."""
+        self.mean.copy_(mean)
+        self.batches_seen.fill_(-1)

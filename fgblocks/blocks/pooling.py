@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..ops.numerics import narrow_like, widen
 from ..ops.sets import as_set, masked_mean
-from ._checks import positive
+from ._checks import at_least, positive
 
 
 class AveragePool(nn.Module):
@@ -27,16 +27,26 @@ class MaxPool(nn.Module):
 
 
 class GeMPool(nn.Module):
-    """(mean of max(x, eps)^p)^(1/p), with p trained."""
+    """(mean of max(x, eps)^p)^(1/p), with p trained.
 
-    def __init__(self, *, p: float = 3.0, eps: float = 1e-6) -> None:
+    A map (B, D, H, W) or a set (B, N, D), with an optional mask (B, N) -> (B, D).
+
+    Args:
+        dim: Width D of a descriptor, and so `out_features`. None takes any width.
+        p: The power at the start: 1 is the mean, and a large one nears the maximum.
+        eps: Smaller values, and so all negative ones, count as this.
+    """
+
+    def __init__(self, dim: int | None = None, *, p: float = 3.0, eps: float = 1e-6) -> None:
         super().__init__()
+        if dim is not None:
+            at_least(1, dim=dim)
         positive(p=p, eps=eps)
         self.p = nn.Parameter(torch.tensor([float(p)]))
-        self.eps = eps
+        self.eps, self.out_features = eps, dim
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        x, mask = as_set(x, mask, "GeMPool")
+        x, mask = as_set(x, mask, "GeMPool", self.out_features)
         values, p = widen(x).clamp_min(self.eps), widen(self.p)
         # The mean is homogeneous, so dividing by the peak is exact, and keeps powers in range.
         peak = values.detach().amax(1)

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops.fitting import CalibrationData
+from ..ops.discriminant import fit_discriminant, rows_to_fit
 from ..ops.numerics import full_precision, l2_normalize, narrow_like, widen
+from ..spec.protocols import CalibrationData
 from ._checks import at_least, expect_vector, positive, within_budget
 from .norms import Centering
+
+# Added to the squared singular values of a table before it is inverted, in units of their mean.
+TABLE_SHRINKAGE = 0.01
+# The root-mean-square weight of a fit whose size is free. Optimiser steps are small beside it.
+FITTED_SIZE = 0.2
 
 
 class SemanticProjectionHead(nn.Module):
@@ -59,12 +65,8 @@ class SemanticProjectionHead(nn.Module):
         expect_vector(x, self.project.in_features, "SemanticProjectionHead")
         z = widen(self.project(narrow_like(self.center(x), x)))
         with full_precision(x):
-            delta = self.embeddings.to(z.dtype)
-            if self.normalize:
-                z, delta = self._unit(z), self._unit(delta - delta.mean(0))
-            lengths = z.square().sum(1, keepdim=True) + delta.square().sum(1)
-            distance = len(self.dims) + lengths - 3 * z @ delta.T
-        return narrow_like(-self.scale * distance, x)
+            scores = self._scores(z, self._tables(z))
+        return narrow_like(scores, x)
 
     def loss(
         self, output: Tensor, aux: Mapping[str, Tensor], targets: Mapping[str, Tensor]
@@ -84,12 +86,16 @@ class SemanticProjectionHead(nn.Module):
         return {"ranking": (gap if self.margin is None else F.relu(gap + self.margin)).mean()}
 
     def calibrate(self, data: CalibrationData) -> bool:
-        """Take the tables from `resources["class_embeddings"]`; False if there are none."""
+        """Take the tables from `resources["class_embeddings"]`, and fit M to the labels.
+
+        Either may be missing. With neither, it returns False.
+        """
         tables = data.resources.get("class_embeddings")
-        if tables is None:
-            return False
-        self.set_embeddings(tables, data.class_names)
-        return True
+        if tables is not None:
+            self.set_embeddings(tables, data.class_names)
+        if data.supervised:
+            self._fit_projection(data)
+        return tables is not None or data.supervised
 
     @torch.no_grad()
     def set_embeddings(self, tables: Any, class_names: Sequence[str] | None = None) -> None:
@@ -116,8 +122,51 @@ class SemanticProjectionHead(nn.Module):
             raise ValueError("class embeddings must be finite, but these hold NaN or infinity")
         self.embeddings.copy_(joined)
 
+    @torch.no_grad()
+    def _fit_projection(self, data: CalibrationData) -> None:
+        """Choose M so that z·δ(y) is the closed-form classifier's score of y, in each space."""
+        rows, labels, groups = data.labelled(rows_to_fit(self.project.in_features))
+        if not isinstance(self.center, Centering):
+            # Nothing will subtract the mean, so the fit must not see its direction.
+            along = l2_normalize(rows.mean(0))
+            rows = rows.addr(rows @ along, along, alpha=-1)
+        mean, weight, validated = fit_discriminant(
+            rows, labels, groups, len(self.embeddings), normalize=self.normalize
+        )
+        tables, seen = self._tables(weight), labels.unique()
+        inverse = torch.cat([_invert(table[seen]) for table in tables.split(self.dims, 1)])
+        projection = inverse @ weight[seen]
+        if self.normalize:
+            projection *= FITTED_SIZE / projection.square().mean().sqrt().clamp_min(1e-12)
+        else:
+            # The scores hold z·δ three times in each space, and are scaled.
+            gain = 1 / (3 * self.scale * len(self.dims))
+            projection, inverse = gain * projection, gain * inverse
+        self.project.weight.copy_(projection)
+        if isinstance(self.center, Centering):
+            self.center.fix(mean)
+        data.report_held_out(groups, self._scores(validated.scores[:, seen] @ inverse.T, tables))
+
+    def _tables(self, like: Tensor) -> Tensor:
+        """δ, (classes, Σ dims), in the dtype and on the device of `like`."""
+        delta = self.embeddings.to(like)
+        return self._unit(delta - delta.mean(0)) if self.normalize else delta
+
+    def _scores(self, z: Tensor, delta: Tensor) -> Tensor:
+        if self.normalize:
+            z = self._unit(z)
+        lengths = z.square().sum(1, keepdim=True) + delta.square().sum(1)
+        return -self.scale * (len(self.dims) + lengths - 3 * z @ delta.T)
+
     def _unit(self, x: Tensor) -> Tensor:
         return torch.cat([l2_normalize(part) for part in x.split(self.dims, 1)], 1)
+
+
+def _invert(table: Tensor) -> Tensor:
+    """(classes, width) -> (width, classes): from scores to a z that gives them, less a constant."""
+    left, values, right = torch.linalg.svd(table - table.mean(0), full_matrices=False)
+    shrunk = values.square() + TABLE_SHRINKAGE * values.square().mean()
+    return right.T * (values / shrunk.clamp_min(1e-12)) @ left.T
 
 
 def _in_class_order(table: Any, class_names: Sequence[str] | None) -> Tensor:

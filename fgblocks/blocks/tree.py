@@ -1,6 +1,7 @@
 """The attention convolutional binary neural tree of ACNet: Ji et al., CVPR 2020."""
 
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import torch
 from timm.layers import GlobalContext, SEModule
@@ -31,12 +32,14 @@ class BinaryNeuralTree(nn.Module):
         dilations: The parallel 3×3 convolutions of an edge, which are summed.
     """
 
+    needs_training = True
+
     def __init__(
         self,
         dim: int,
         *,
         num_classes: int,
-        height: int = 3,
+        height: Annotated[int, range(1, MAX_HEIGHT + 1)] = 3,
         width: int | None = 128,
         scale: float = 20.0,
         center: bool = True,

@@ -1,42 +1,26 @@
 """ACNet's tree."""
 
-from typing import Annotated
+from typing import Any
 
 from torch import nn
 
-from ..blocks.tree import MAX_HEIGHT, BinaryNeuralTree
+from ..blocks.tree import BinaryNeuralTree
 from ..spec.contract import Context, block
 from ..spec.parser import value_text
-
-Height = Annotated[int, range(1, MAX_HEIGHT + 1)]
+from ._options import options_of
 
 
 @block(takes="map", gives="scores")
-def tree(
-    ctx: Context,
-    *,
-    height: Height = 3,
-    width: int | None = 128,
-    scale: float = 20.0,
-    center: bool = True,
-    residual: bool = True,
-    dilations: tuple[int, ...] = (1,),
-) -> nn.Module:
+@options_of(BinaryNeuralTree)
+def tree(ctx: Context, **options: Any) -> nn.Module:
     """A binary tree of attention edges, whose routers mix its leaves' predictions."""
     assert ctx.num_classes is not None
-    return BinaryNeuralTree(
-        ctx.dim,
-        num_classes=ctx.num_classes,
-        height=height,
-        width=width,
-        scale=scale,
-        center=center,
-        residual=residual,
-        dilations=dilations,
-    )
+    return BinaryNeuralTree(ctx.dim, num_classes=ctx.num_classes, **options)
 
 
 @block(takes="map", gives="scores")
-def acnet(ctx: Context, *, height: Height = 3, width: int | None = 128) -> nn.Module:
+@options_of(BinaryNeuralTree, "height", "width")
+def acnet(ctx: Context, **options: Any) -> nn.Module:
     """Preset: tree(height=3)."""
-    return ctx.build(f"fgblocks:tree(height={height},width={value_text(width)})")
+    listed = ",".join(f"{name}={value_text(value)}" for name, value in options.items())
+    return ctx.build(f"fgblocks:tree({listed})")

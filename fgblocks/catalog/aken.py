@@ -1,10 +1,13 @@
 """AKEN and its parts."""
 
+from typing import Any
+
 from torch import nn
 
 from ..blocks.cas import CasAttention
-from ..blocks.fourier import FourierKernelEncoder
+from ..blocks.fourier import FEATURES, SIGMA, TRANSVERSE_FEATURES, FourierKernelEncoder
 from ..spec.contract import Context, block
+from ._options import options_of
 
 
 @block(takes="map", gives="map")
@@ -14,36 +17,28 @@ def cas(ctx: Context) -> nn.Module:
 
 
 @block(takes="set", gives="vector")
-def fourier(
-    ctx: Context, *, features: int = 2048, sigma: float | None = None, normalize: bool = True
-) -> nn.Module:
+@options_of(FourierKernelEncoder, "sigma", "normalize")
+def fourier(ctx: Context, *, features: int = FEATURES, **options: Any) -> nn.Module:
     """The mean Fourier features of the positions."""
-    return FourierKernelEncoder(ctx.dim, features=features, sigma=sigma, normalize=normalize)
+    return FourierKernelEncoder(ctx.dim, features=features, **options)
 
 
 @block(takes="map", gives="vector")
+@options_of(FourierKernelEncoder, "normalize", "share")
 def fourier_transverse(
-    ctx: Context,
-    *,
-    features: int = 256,
-    sigma: float = 4.0,
-    normalize: bool = True,
-    share: float = 0.1,
+    ctx: Context, *, features: int = TRANSVERSE_FEATURES, sigma: float = SIGMA, **options: Any
 ) -> nn.Module:
     """A learned mean of the Fourier features of the channel maps."""
+    grid = ctx.shape[1], ctx.shape[2]
     return FourierKernelEncoder(
-        ctx.dim,
-        features=features,
-        direction="transverse",
-        grid=(ctx.shape[1], ctx.shape[2]),
-        sigma=sigma,
-        normalize=normalize,
-        share=share,
+        ctx.dim, features=features, direction="transverse", grid=grid, sigma=sigma, **options
     )
 
 
 @block(takes="map", gives="vector")
-def aken(ctx: Context, *, features: int = 2048, transverse_features: int = 256) -> nn.Module:
+def aken(
+    ctx: Context, *, features: int = FEATURES, transverse_features: int = TRANSVERSE_FEATURES
+) -> nn.Module:
     """Preset: cas+concat(fourier,fourier_transverse)."""
     return ctx.build(
         f"fgblocks:cas+concat(fgblocks:fourier(features={features}),"

@@ -1,14 +1,18 @@
 """The small blocks."""
 
+from typing import Any
+
 from torch import nn
 
-from ..blocks._checks import at_least, within_budget
+from ..blocks.attention import AttentionPool
 from ..blocks.classifier import Classifier
+from ..blocks.linear import Linear
 from ..blocks.norms import BatchNorm, L2Normalize
 from ..blocks.pooling import AveragePool, GeMPool, MaxPool
+from ..blocks.unit import Unit
 from ..blocks.whiten import Whitening
-from ..ops.numerics import NORM_FLOOR
 from ..spec.contract import Context, block
+from ._options import options_of
 
 
 @block(takes="set", gives="vector")
@@ -24,23 +28,38 @@ def maximum(ctx: Context) -> nn.Module:
 
 
 @block(takes="set", gives="vector")
-def gem(ctx: Context, *, p: float = 3.0, eps: float = 1e-6) -> nn.Module:
+@options_of(GeMPool)
+def gem(ctx: Context, **options: Any) -> nn.Module:
     """The generalised mean, with a trained power."""
-    return GeMPool(p=p, eps=eps)
+    return GeMPool(ctx.dim, **options)
+
+
+@block(takes="set", gives="vector")
+@options_of(AttentionPool)
+def attention_pool(ctx: Context, **options: Any) -> nn.Module:
+    """Means weighted by learned queries: efficient probing."""
+    return AttentionPool(ctx.dim, **options)
 
 
 @block(takes="vector", gives="vector")
-def l2(ctx: Context, *, eps: float = NORM_FLOOR) -> nn.Module:
+@options_of(Unit)
+def unit(ctx: Context, **options: Any) -> nn.Module:
+    """Centre, and scale to a set length, so that branches are comparable."""
+    return Unit(ctx.dim, **options)
+
+
+@block(takes="vector", gives="vector")
+@options_of(L2Normalize)
+def l2(ctx: Context, **options: Any) -> nn.Module:
     """Scale to unit length."""
-    return L2Normalize(eps=eps)
+    return L2Normalize(**options)
 
 
 @block(takes="vector", gives="vector")
-def linear(ctx: Context, *, dim: int = 512, bias: bool = True) -> nn.Module:
+@options_of(Linear)
+def linear(ctx: Context, **options: Any) -> nn.Module:
     """A fully connected layer."""
-    at_least(1, dim=dim)
-    within_budget(ctx.dim * dim, "ask for a smaller dim")
-    return nn.Linear(ctx.dim, dim, bias=bias)
+    return Linear(ctx.dim, **options)
 
 
 @block(takes="vector", gives="vector")
@@ -58,13 +77,15 @@ def dropout(ctx: Context, *, p: float = 0.5) -> nn.Module:
 
 
 @block(takes="vector", gives="vector")
-def whiten(ctx: Context, *, dim: int | None = None, eps: float = 1e-9) -> nn.Module:
+@options_of(Whitening)
+def whiten(ctx: Context, **options: Any) -> nn.Module:
     """PCA whitening, then L2. By default it keeps the width, up to 4096."""
-    return Whitening(ctx.dim, width=min(ctx.dim, 4096) if dim is None else dim, eps=eps)
+    return Whitening(ctx.dim, **options)
 
 
 @block(takes="vector", gives="scores")
-def classifier(ctx: Context, *, scale: float | None = 20.0) -> nn.Module:
+@options_of(Classifier)
+def classifier(ctx: Context, **options: Any) -> nn.Module:
     """A linear classifier that trains alike on inputs of any offset and size."""
     assert ctx.num_classes is not None
-    return Classifier(ctx.dim, num_classes=ctx.num_classes, scale=scale)
+    return Classifier(ctx.dim, num_classes=ctx.num_classes, **options)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .numerics import full_precision
+from .tracing import is_traced
 
 # Up to this many B·N·L phases (16 MiB), keeping them costs less than computing them twice.
 KEPT_PHASES = 1 << 22
@@ -22,8 +23,7 @@ def fourier_sum(x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Tens
     with full_precision(x):
         weight, bias = weight.to(x.dtype), bias.to(x.dtype)
         features = weight.shape[0]
-        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if traced or shares.numel() * features <= KEPT_PHASES:
+        if is_traced() or shares.numel() * features <= KEPT_PHASES:
             total = _cosine_sum(x, shares, weight, bias)
         else:
             total = _by_chunks(x, shares, weight, bias)

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from .tracing import is_traced
+
 
 def pool_to_grid(x: Tensor, grid: tuple[int, int]) -> Tensor:
     """`adaptive_avg_pool2d` as two matrix products: (B, C, h, w) -> (B, C, *grid).
 
     ONNX has no adaptive pooling, so the built-in would fix the image size at export.
     """
-    if not torch.compiler.is_compiling() and x.shape[2:] == tuple(grid):
+    if not is_traced() and x.shape[2:] == tuple(grid):
         return x
     return _bins(grid[0], x.shape[2], x) @ x @ _bins(grid[1], x.shape[3], x).T
 

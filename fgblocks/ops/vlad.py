@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .numerics import full_precision, inverse_root, widen
+from .tracing import is_traced
 
 NORM_ROWS = 32
 
@@ -30,8 +31,8 @@ def vlad_sum(
     with full_precision(x):
         x, weight, bias = _operands(x, weight, bias)
         arguments = (x, weight, bias, centroids.to(x.dtype), mask, floor)
-        # Compilers and exporters fuse and differentiate the plain form themselves.
-        if _traced():
+        # Compilers, exporters and torch.func differentiate the plain form themselves.
+        if is_traced():
             return _forward(*arguments)[0]
         return _VladSum.apply(*arguments)
 
@@ -51,13 +52,9 @@ def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, T
     return x, weight.to(x.dtype), bias
 
 
-def _traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
 def _squared_norms(x: Tensor) -> Tensor:
     """(B, D, N) -> (B, 1, N). Squaring all of `x` at once would write out a copy of it."""
-    if _traced() or torch.is_grad_enabled():
+    if is_traced() or torch.is_grad_enabled():
         return (x * x).sum(1, keepdim=True)
     if x.device.type != "cpu" or x.stride(1) == 1:
         return torch.linalg.vector_norm(x, dim=1, keepdim=True).square()
@@ -92,7 +89,7 @@ def _forward(
     projections, scale = _project(x, weight, floor)
     kept = _assign(projections, scale, bias, mask)[:, : centroids.shape[0]]
     sums = torch.bmm(kept * scale, x.transpose(1, 2))
-    return sums.addcmul_(kept.sum(2, keepdim=True), centroids, value=-1), projections, scale
+    return sums.addcmul(kept.sum(2, keepdim=True), centroids, value=-1), projections, scale
 
 
 class _VladSum(torch.autograd.Function):

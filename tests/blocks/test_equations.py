@@ -188,10 +188,25 @@ def test_plain_pools(data, spec):
     check(block(spec, (3, dim)), x, expected, mask=mask)
 
 
+@given(sets(), st.integers(1, 6))
+def test_attention_pool(data, queries):
+    x, mask, valid, dim = data
+    pool = randomize(block(f"attention_pool(queries={queries})", (3, dim)))
+    assert pool.queries.shape == (min(queries, dim), dim)
+    expected = (reference.attention_pool(pool, v) if v else x.new_zeros(dim) for v in valid)
+    check(pool, x, expected, mask=mask)
+    attention = pool.forward_aux(x, mask)[1]["attention"]
+    assert_equal_to(attention.sum(1), x.new_tensor([bool(v) for v in valid]))
+    assert mask is None or not attention[~mask].any()
+
+
 @given(maps(), sizes)
 def test_vector_blocks(x, width):
     x, shape = x[:, :, 0, 0], (x.shape[1],)
     check(block("l2", shape), x, map(reference.unit, x))
+    unit = block("unit(share=0.09)", shape)
+    unit.mean.normal_()
+    check(unit, x, (0.3 * reference.unit(v - unit.mean) for v in x))
     check(block("dropout", shape).eval(), x, x)
     linear = block(f"linear(dim={width})", shape)
     check(linear, x, (reference.affine(linear, v) for v in x))
@@ -248,6 +263,16 @@ def test_box(x):
     boxes = [0.5 + reference.affine(module.fc, v) / math.sqrt(len(v)) for v in x]
     loss = sum(((t - b) ** 2).sum() for t, b in zip(target, boxes, strict=True)) / len(x)
     assert_equal_to(module.loss(output, aux, {"box": target})["box"], 0.85 * loss)
+
+
+def test_box_overlap():
+    module = block("box", (2,))
+    true = torch.tensor([[0.5, 0.5, 0.4, 0.2]] * 4 + [[0.5, 0.5, 0, 0]])
+    shifts = [[0, 0, 0, 0], [0.2, 0, 0, 0], [0, 0.3, 0, 0], [0, 0, -0.8, -0.4], [0, 0, 0, 0]]
+    aux = {"box": true + torch.tensor(shifts)}
+    overlaps = module.metrics(None, aux, {"box": true})["box_overlap"]
+    assert_equal_to(overlaps, torch.tensor([1, 1 / 3, 0, 0, 0]))
+    assert module.metrics(None, aux, {}) == {}
 
 
 @pytest.mark.parametrize("direction", ["longitudinal", "transverse"])

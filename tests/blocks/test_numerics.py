@@ -10,8 +10,17 @@ from fgblocks.ops import fourier
 from fgblocks.ops.numerics import l2_normalize, signed_sqrt
 from tests.helpers import LargestTensor, assert_equal_to, kept_for_backward, randomize
 
-SET_BLOCKS = ["avg", "max", "gem", "netvlad", "ghostvlad", "actionvlad", "fourier"]
-HEADS = [*SET_BLOCKS, "aken", "acnet(width=8)", "avg+l2", "avg+semantic", "avg+whiten"]
+SET_BLOCKS = [
+    "avg",
+    "max",
+    "gem",
+    "netvlad",
+    "ghostvlad",
+    "actionvlad",
+    "fourier",
+    "attention_pool",
+]
+HEADS = [*SET_BLOCKS, "aken", "acnet(width=8)", "avg+l2", "avg+unit", "avg+semantic", "avg+whiten"]
 POOLS = [fgblocks.NetVLADPool, fgblocks.GhostVLADPool, fgblocks.ActionVLADPool]
 
 
@@ -66,7 +75,7 @@ def test_padding_changes_nothing_and_gets_no_gradient(spec):
     assert all(t.grad.isfinite().all() for t in (padded, *model.parameters()))
 
 
-@pytest.mark.parametrize("pool", [*POOLS, fgblocks.FourierKernelEncoder])
+@pytest.mark.parametrize("pool", [*POOLS, fgblocks.FourierKernelEncoder, fgblocks.GeMPool])
 def test_wrong_shapes_and_masks_are_named(pool):
     module = pool(6)
     for shape in [(4, 6), (2, 6, 5), (2, 5, 3, 3)]:
@@ -76,6 +85,12 @@ def test_wrong_shapes_and_masks_are_named(pool):
         module(torch.zeros(2, 3, 6), torch.ones(2, 3))
     with pytest.raises(ValueError, match=r"mask must have shape \(2, 3\)"):
         module(torch.zeros(2, 3, 6), torch.ones(1, 3, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("pool", [*POOLS, fgblocks.FourierKernelEncoder, fgblocks.GeMPool])
+def test_standalone_pools_state_their_output_width(pool):
+    module = pool(6)
+    assert module(torch.randn(2, 6, 3, 3)).shape == (2, module.out_features)
 
 
 def test_vlad_makes_no_tensor_of_size_k_d_n():

@@ -1,0 +1,129 @@
+"""What NetVLAD, GhostVLAD and ActionVLAD have in common."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.clustering import kmeans, sharpness
+from ..ops.numerics import NORM_FLOOR, inverse_root, l2_normalize, narrow_like, widen
+from ..ops.sets import as_set, member_count
+from ..ops.vlad import vlad_assignment, vlad_sum
+from ..spec.protocols import CalibrationData
+from ._checks import at_least, positive, within_budget
+
+SAMPLES = 50_000
+DESCRIPTOR_FLOOR = 1e-6
+GHOST_SHARE = 0.1
+SMALLEST_EPS = 1e-15  # its inverse square must fit in float32
+
+
+class VLADPool(nn.Module):
+    """Sum each descriptor's residuals to K centres, weighted by a learned soft assignment.
+
+    A map (B, D, H, W) or a set (B, N, D), with an optional mask (B, N) -> (B, K·D). The three
+    subclasses document the options, and give them their papers' defaults.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        clusters: int,
+        normalize_input: bool,
+        normalize_clusters: bool,
+        normalize_output: bool,
+        eps: float,
+        ghosts: int = 0,
+        bias: bool = True,
+        alpha: float | None = None,
+    ) -> None:
+        super().__init__()
+        at_least(1, dim=dim, clusters=clusters)
+        at_least(0, ghosts=ghosts)
+        positive(eps=eps, alpha=alpha)
+        if eps < SMALLEST_EPS:
+            raise ValueError(f"eps must be at least {SMALLEST_EPS}, got {eps}")
+        within_budget((2 * clusters + ghosts) * dim, "ask for fewer clusters")
+        self.normalize_input, self.normalize_clusters = normalize_input, normalize_clusters
+        self.normalize_output, self.eps, self.alpha = normalize_output, eps, alpha
+        self.out_features = clusters * dim
+        # Random unit centres, and an assignment that follows them.
+        directions = l2_normalize(torch.randn(clusters + ghosts, dim))
+        self.centroids = nn.Parameter(directions[:clusters].clone())
+        self.assign = nn.Linear(dim, clusters + ghosts, bias=bias)
+        with torch.no_grad():
+            # A unit descriptor meets a random direction at about 1/√D.
+            self.assign.weight.copy_(2 * math.sqrt(dim) * directions)
+            if bias:
+                self.assign.bias.zero_()
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.finish(self.accumulate(x, mask))
+
+    def forward_aux(
+        self, x: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Also gives `assignment`, (B, N, K): each descriptor's share in the real clusters."""
+        members, valid = as_set(x, mask, type(self).__name__, self.assign.in_features)
+        shares = vlad_assignment(members, valid, self.assign.weight, self.assign.bias, self._floor)
+        assignment = shares[:, : member_count(x), : self.centroids.shape[0]]
+        return self.forward(x, mask), {"assignment": assignment}
+
+    def accumulate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The raw sums (B, K, D), which add across chunks of a set."""
+        x, mask = as_set(x, mask, type(self).__name__, self.assign.in_features)
+        return vlad_sum(x, mask, self.assign.weight, self.assign.bias, self.centroids, self._floor)
+
+    def finish(self, sums: Tensor) -> Tensor:
+        """Raw sums (B, K, D) -> (B, K·D)."""
+        # Both norms follow from the clusters' lengths, so the sums are scaled only once.
+        sums = widen(sums)
+        lengths = torch.linalg.vector_norm(sums, dim=2, keepdim=True)
+        factors = 1 / lengths.clamp_min(self.eps) if self.normalize_clusters else sums.new_ones(())
+        if self.normalize_output:
+            whole = torch.linalg.vector_norm(lengths * factors, dim=1, keepdim=True)
+            factors = factors / whole.clamp_min(min(self.eps, NORM_FLOOR))
+        return narrow_like((sums * factors).flatten(1), self.centroids)
+
+    @torch.no_grad()
+    def calibrate(self, data: CalibrationData) -> None:
+        """Set the centres by k-means, and the assignment from them."""
+        points = data.sample(SAMPLES)
+        if self._floor is not None:
+            points = points * inverse_root(points.square().sum(1, keepdim=True), self._floor)
+        centres = kmeans(points, len(self.centroids), data.generator)
+        if self.assign.bias is None:
+            weight, bias = l2_normalize(centres), centres.new_zeros(len(centres))
+        else:
+            weight, bias = 2 * centres, -centres.square().sum(1)
+        alpha = self.alpha or sharpness(points @ weight.T + bias)
+        weight, bias = alpha * weight, alpha * bias
+        if ghosts := self.assign.out_features - len(centres):
+            ghost_weight, ghost_bias = _fit_ghosts(points, weight, bias, ghosts, data.generator)
+            weight, bias = torch.cat([weight, ghost_weight]), torch.cat([bias, ghost_bias])
+        self.centroids.copy_(centres)
+        self.assign.weight.copy_(weight)
+        if self.assign.bias is not None:
+            self.assign.bias.copy_(bias)
+
+    @property
+    def _floor(self) -> float | None:
+        """The length under which a descriptor counts as zero; None if they are not normalised."""
+        return min(self.eps, DESCRIPTOR_FLOOR) if self.normalize_input else None
+
+
+def _fit_ghosts(
+    points: Tensor, weight: Tensor, bias: Tensor, ghosts: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Ghosts at the middle of the real clusters, biased to take `GHOST_SHARE` of the mass."""
+    jitter = torch.randn(ghosts, weight.shape[1], generator=generator, device="cpu").to(weight)
+    # Identical ghosts would get identical gradients for ever.
+    ghost_weight = weight.mean(0) + 0.1 * jitter / points.norm(dim=1).mean().clamp_min(1e-12)
+    lead = (points @ ghost_weight.T).logsumexp(1) - (points @ weight.T + bias).logsumexp(1)
+    low, high = -float(lead.max()) - 10, -float(lead.min()) + 10
+    for _ in range(50):
+        middle = (low + high) / 2
+        too_much = (lead + middle).sigmoid().mean() > GHOST_SHARE
+        low, high = (low, middle) if too_much else (middle, high)
+    return ghost_weight, bias.new_full((ghosts,), low)

@@ -1,0 +1,35 @@
+"""Cluster centres, and how sharply to assign to them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def kmeans(points: Tensor, clusters: int, generator: torch.Generator) -> Tensor:
+    """(n, D) -> (K, D). The result does not depend on the order of the rows."""
+    from sklearn.cluster import KMeans
+    from threadpoolctl import threadpool_limits
+
+    direction = torch.randn(points.shape[1], generator=generator, dtype=torch.float64, device="cpu")
+    keys = (points.double() * direction).sum(1)
+    distinct = len(keys.unique())
+    if distinct < clusters:
+        raise ValueError(
+            f"{clusters} clusters need at least {clusters} distinct descriptors, but the batches "
+            f"gave {distinct} (of {len(points)}). Pass more images, or ask for fewer clusters."
+        )
+    seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
+    # Threads add their partial sums in the order they finish, which is not repeatable.
+    with threadpool_limits(1, user_api="openmp"):
+        fitted = KMeans(clusters, n_init=1, max_iter=100, random_state=seed)
+        fitted.fit(points[keys.argsort()].numpy())
+    return torch.from_numpy(fitted.cluster_centers_)
+
+
+def sharpness(affinities: Tensor) -> float:
+    """The α at which softmax(α·affinities) favours the best of K by 100 to 1, on log average."""
+    if affinities.shape[1] == 1:
+        return 1.0
+    best, second = affinities.topk(2, dim=1).values.unbind(1)
+    return math.log(100) / max(float((best - second).double().mean()), 1e-12)

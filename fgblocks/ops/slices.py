@@ -1,0 +1,24 @@
+"""Walk a large matrix in slices, so that no temporary is as large as the matrix."""
+
+import torch
+from torch import Tensor
+
+SLICE = 256  # rows or columns
+SLICE_VALUES = 1 << 20  # which very wide rows reach first
+
+
+def row_slices(matrix: Tensor) -> list[slice]:
+    step = min(SLICE, 1 + SLICE_VALUES // matrix.shape[1])
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
+def column_slices(matrix: Tensor) -> list[slice]:
+    return [slice(start, start + SLICE) for start in range(0, matrix.shape[1], SLICE)]
+
+
+def mean_row(matrix: Tensor) -> Tensor:
+    """(n, D) -> (D,), in float64."""
+    total = matrix.new_zeros(matrix.shape[1], dtype=torch.float64)
+    for part in row_slices(matrix):
+        total += matrix[part].sum(0, dtype=torch.float64)
+    return total / len(matrix)

@@ -1,0 +1,95 @@
+"""Principal directions, and the whitening matrices made from them. Points are (n, D), on a CPU."""
+
+import torch
+from torch import Tensor
+
+from .slices import column_slices, mean_row, row_slices
+
+
+def principal_directions(points: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The directions of most variance, (k, D), largest first; their variances; and the mean.
+
+    k is `width`, or the rank of the points if that is less.
+    """
+    (count, dim), mean = points.shape, mean_row(points)
+    # Decompose the smaller of the Gram and scatter matrices; only slices are ever in float64.
+    product = mean.new_zeros(min(count, dim), min(count, dim))
+    if count < dim:
+        for part in column_slices(points):
+            centred = points[:, part] - mean[part]
+            product.addmm_(centred, centred.T)
+    else:
+        for part in row_slices(points):
+            centred = points[part] - mean
+            product.addmm_(centred.T, centred)
+    values, vectors = torch.linalg.eigh(product)
+    # Below this lies the rounding of float32 features, which whitening would blow up.
+    noise = 1e-11 * float(values[-1] + count * mean.square().sum() / min(count, dim))
+    dropped = len(values) - min(int((values > noise).sum()), count - 1, width)
+    values, vectors = values[dropped:].flip(0), vectors[:, dropped:].flip(1).T
+    if count >= dim:
+        return vectors.to(points.dtype), values / (count - 1), mean
+    vectors *= values.rsqrt()[:, None]
+    directions = points.new_empty(len(values), dim)
+    for part in column_slices(points):
+        directions[:, part] = vectors @ (points[:, part] - mean[part])
+    return directions, values / (count - 1), mean
+
+
+def total_whitening(
+    points: Tensor, width: int, *, power: float, shrinkage: float, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The (width, D) matrix that whitens the first principal directions, and the (D,) mean."""
+    directions, variances, mean = principal_directions(points, width)
+    if len(directions) < width:
+        raise ValueError(
+            f"whitening to {width} dimensions needs data of at least that rank, and so at least "
+            f"{width + 1} vectors, but these {len(points)} vectors have rank {len(directions)}. "
+            "Pass more images, or ask for fewer dimensions."
+        )
+    return directions.mul_(_gains(variances, power, shrinkage, eps).to(directions)), mean
+
+
+def within_class_whitening(
+    points: Tensor,
+    labels: Tensor,
+    width: int,
+    generator: torch.Generator,
+    *,
+    power: float,
+    shrinkage: float,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The (width, D) matrix that whitens the variation within classes, and the (D,) mean.
+
+    The directions that vary most within a class are the least useful, so a `width` under D keeps
+    the principal directions of all points, and whitens among those.
+    """
+    _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
+    if len(counts) == len(points):
+        raise ValueError("within_class=true needs a class with at least two examples")
+    means = points.new_zeros(len(counts), points.shape[1]).index_add_(0, classes, points)
+    means /= counts[:, None]
+    basis = _basis(points, width, generator) if width < points.shape[1] else None
+    scatter = points.new_zeros(width, width, dtype=torch.float64)
+    for part in row_slices(points):
+        residuals = points[part] - means[classes[part]]
+        residuals = (residuals if basis is None else residuals @ basis.T).double()
+        scatter.addmm_(residuals.T, residuals)
+    variances, vectors = torch.linalg.eigh(scatter.div_(len(points) - len(counts)))
+    matrix = (vectors.T * _gains(variances.clamp_min(0), power, shrinkage, eps)).to(points.dtype)
+    return matrix if basis is None else matrix @ basis, mean_row(points)
+
+
+def _basis(points: Tensor, width: int, generator: torch.Generator) -> Tensor:
+    """`width` orthonormal rows: the principal directions, then random ones if those run out."""
+    directions = principal_directions(points, width)[0]
+    if missing := width - len(directions):
+        others = directions.new_empty(missing, points.shape[1]).normal_(generator=generator)
+        return torch.linalg.qr(torch.cat([directions, others]).T).Q.T
+    return directions
+
+
+def _gains(variances: Tensor, power: float, shrinkage: float, eps: float) -> Tensor:
+    """(λ + shrinkage · mean λ + eps)^(−power), as a column."""
+    return (variances + shrinkage * variances.mean() + eps).pow(-power)[:, None]
