@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .blocks.fourier import FourierKernelEncoder
     from .blocks.ghostvlad import GhostVLADPool
     from .blocks.netvlad import NetVLADPool
+    from .blocks.pooling import GeMPool
     from .blocks.semantic import SemanticProjectionHead
     from .blocks.tree import BinaryNeuralTree
     from .models.build import build_head, build_model
@@ -30,6 +31,7 @@ __all__ = [
     "CasAttention",
     "Context",
     "FourierKernelEncoder",
+    "GeMPool",
     "GhostVLADPool",
     "Model",
     "NetVLADPool",
@@ -56,6 +58,7 @@ _HOMES = {
     "blocks.fourier": ["FourierKernelEncoder"],
     "blocks.ghostvlad": ["GhostVLADPool"],
     "blocks.netvlad": ["NetVLADPool"],
+    "blocks.pooling": ["GeMPool"],
     "blocks.semantic": ["SemanticProjectionHead"],
     "blocks.tree": ["BinaryNeuralTree"],
     "models.build": ["build_head", "build_model"],
