@@ -1,0 +1,84 @@
+"""Where the marks of a chart go, in percent of its width and height.
+
+The templates draw them, so a chart fills any screen while its text keeps its size.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite, log10
+from typing import Any
+
+from matplotlib.ticker import LogLocator, MaxNLocator
+
+MAX_CURVES = 8  # as many as the style sheet has colours
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    ticks: list[float]
+    logarithmic: bool = False
+
+    @classmethod
+    def around(cls, values: Sequence[float], *, whole: bool = False) -> "Axis":
+        """A linear axis that ends at round numbers."""
+        low, high = min(values, default=0), max(values, default=0)
+        if low == high:
+            low, high = (low - 1, high) if low >= 1 else (low, high + 1)
+        locator = MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole)
+        ticks = [round(float(tick), 10) for tick in locator.tick_values(low, high)]
+        return cls(ticks[0], ticks[-1], ticks)
+
+    @classmethod
+    def for_costs(cls, costs: Sequence[float]) -> "Axis":
+        """Logarithmic where the costs differ more than tenfold, with room for marks at the ends."""
+        low, high = min(costs), max(costs)
+        if low <= 0 or high <= 10 * low:
+            return cls.around([0.95 * low, 1.05 * high])
+        low, high = low / 1.3, high * 1.3
+        ticks = LogLocator(subs=(1, 3) if high < 1000 * low else (1,)).tick_values(low, high)
+        return cls(low, high, [float(tick) for tick in ticks if low <= tick <= high], True)
+
+    def at(self, value: float) -> float:
+        low, high = self.low, self.high
+        if self.logarithmic:
+            low, high, value = log10(low), log10(high), log10(value)
+        return round(100 * (value - low) / (high - low), 2)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    series: dict[int, Any]  # by the rank of a model
+
+
+def against_cost(records: Sequence[Record], measure: str) -> list[Chart]:
+    """For each kind of cost, every model as (cost, score, low, high)."""
+    if len(records) < 2:
+        return []
+    y = Axis.around([end for record in records for end in record["interval"]])
+    charts = []
+    for key, title in (("milliseconds", "Milliseconds a photo"), ("width", "Values a descriptor")):
+        points = {n: (r[key], r[measure], *r["interval"]) for n, r in enumerate(records, 1)}
+        charts.append(Chart(title, Axis.for_costs([r[key] for r in records]), y, points))
+    return charts
+
+
+def by_epoch(records: Sequence[Record]) -> list[Chart]:
+    """The first models that were trained, as lists of (epoch, value)."""
+    charts = []
+    for key, title in (("loss", "Training loss"), ("validation_top1", "Validation score, %")):
+        lines = {
+            rank: [(epoch, value) for epoch, value in enumerate(record[key], 1) if isfinite(value)]
+            for rank, record in enumerate(records, 1)
+            if record.get(key)
+        }
+        lines = dict(list(lines.items())[:MAX_CURVES])
+        if points := [point for line in lines.values() for point in line]:
+            epochs, values = zip(*points, strict=True)
+            charts.append(Chart(title, Axis.around(epochs, whole=True), Axis.around(values), lines))
+    return charts

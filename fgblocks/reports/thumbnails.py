@@ -1,0 +1,46 @@
+"""Small copies of photos, as data addresses that a page can hold."""
+
+import base64
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from ..data.examples import Example
+from ..data.images import open_image
+from ..data.listing import Skipped, is_video, list_folder
+from ..data.video import first_frame
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    path: str
+    address: str  # empty if the file cannot be read, as when only its descriptor is at hand
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
+
+    @property
+    def short_path(self) -> str:
+        """With its folder, since photos of different classes often share a name."""
+        return "/".join(Path(self.path).parts[-2:])
+
+
+def thumbnail(example: Example, side: int = 288) -> Thumbnail:
+    """A photo, the first member of a set, or the first frame of a clip."""
+    try:
+        image = _first_image(example.members[0] if example.members else example.path, side)
+    except (ValueError, OSError):
+        return Thumbnail(str(example.path), "")
+    image.thumbnail((side, side * 3 // 4))
+    image.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True, comment=b"")
+    address = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    return Thumbnail(str(example.path), address)
+
+
+def _first_image(path: Path, side: int) -> Image.Image:
+    if path.is_dir():  # A search's results name a set by its folder.
+        path = next(list_folder(path, Skipped()).all_files(), path)
+    return first_frame(path) if is_video(path) else open_image(path, at_least=side)
