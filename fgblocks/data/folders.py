@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .examples import Example, Listed, clean_name, first_few
 from .listing import Folder, Skipped, is_video
-from .names import role_named, splits_among
+from .names import names_no_class, role_named, splits_among
 from .positions import position_in_name
 
 
@@ -30,6 +30,8 @@ def from_folder(root: Folder, several: bool, skipped: Skipped) -> tuple[list[Lis
         for path, label, in_set in _by_class(folder, several)
     ]
     listed = _with_one_truth(listed, root.path, skipped)
+    if len({item.example.label for item in listed}) == 1 and listed[0].example.label:
+        listed = _with_one_class(listed, several)
     return listed, _layout(listed, [folder.name for _, folder in splits])
 
 
@@ -41,7 +43,8 @@ def _unwrap(root: Folder, several: bool, skipped: Skipped) -> Folder:
     for folder in filled:
         if len(filled) == 1 or folder.name.lower() == "images":
             inner = _unwrap(folder, several, skipped)
-            if len(_splits(inner, several)) > 1 or _roles(inner):
+            splits = _splits(inner, several)
+            if len(splits) > 1 or any(split.folders for _, split in splits) or _roles(inner):
                 rest = replace(root, folders=[other for other in filled if other is not folder])
                 _skip(rest.all_files(), f"outside {folder.path}", skipped)
                 return inner
@@ -130,6 +133,18 @@ def _with_one_truth(listed: list[Listed], source: Path, skipped: Skipped) -> lis
         )
     _skip((e.path for e in examples if not e.label), "in no class folder", skipped)
     return [item for item in listed if item.example.label]
+
+
+def _with_one_class(listed: list[Listed], several: bool) -> list[Listed]:
+    """A lone folder may only wrap the photos, or the classes. As a class it would score 100."""
+    label, parents = listed[0].example.label, {item.example.path.parent for item in listed}
+    inner = sorted({parent.name for parent in parents})
+    if not several and len(inner) > 1 and label not in map(clean_name, inner):
+        raise ValueError(
+            f"{label!r} would be the only class, and it holds the folders {first_few(inner)}. "
+            "If those are the classes, give the folder that holds them"
+        )
+    return [item.changed(label="") for item in listed] if names_no_class(label) else listed
 
 
 def _layout(listed: list[Listed], split_folders: list[str]) -> str:

@@ -31,6 +31,11 @@ def role_named(name: str) -> str | None:
     return _ROLES[match[1]] if match else None
 
 
+def names_no_class(name: str) -> bool:
+    """Whether a folder's name, like `images`, says nothing of what its photos show."""
+    return name.isalpha() and bool(re.fullmatch(_FILLER, name.casefold()))
+
+
 def splits_among(names: Sequence[str]) -> dict[str, str]:
     """The split of each sibling folder that names one.
 

@@ -42,15 +42,11 @@ def check_metres(positions: Sequence[tuple[float, ...]], source: Path) -> None:
     reaches = sorted(max(map(abs, axis)) for axis in axes)
     if len(axes) != 2 or reaches[0] > 90 or reaches[1] > 360:
         return
-    message = (
-        f"easting and northing in {source} look like degrees, but must be metres; "
-        "give degrees in a table with the columns latitude and longitude"
-    )
-    # A survey in local metres may be as small in its numbers, but spreads over many of them.
-    squares = {(round(east), round(north)) for east, north in positions}
-    if len(squares) <= len(set(positions)) / 2 and len(squares) <= 20:
-        raise ValueError(message)
-    log.warning("The %s.", message)
+    advice = "they must be metres, and degrees go in a table's columns latitude and longitude"
+    if all(max(axis) - min(axis) < 1 for axis in axes):
+        raise ValueError(f"easting and northing in {source} look like degrees; {advice}")
+    # A survey of one building has numbers as small as those of several cities in degrees.
+    log.warning("Easting and northing in %s are small enough to be degrees; %s.", source, advice)
 
 
 def number_frames(listed: Sequence[Listed], source: Path) -> list[Listed]:

@@ -33,7 +33,7 @@ def read_data(
     With `several`, an example is a clip or a set of photos. `columns` maps our column names to a
     table's own. With `sequence`, the i-th query shows the place of the i-th database photo.
     """
-    source, skipped, tables = _existing(source), Skipped(), []
+    source, skipped, tables = _existing(source), Skipped(), list[Path]()
     if not source.is_dir():
         listed, layout = from_rows(source, several, columns or {}), "a table"
     elif columns:
@@ -41,11 +41,10 @@ def read_data(
     else:
         root = list_folder(source, skipped)
         (listed, layout), tables = from_folder(root, several, skipped), root.tables
-    listed = _of_one_unit(listed, several, skipped)
     if sequence:
         listed, layout = _as_sequences(listed, source, several, skipped), "two sequences"
     _check_truth(listed, source, tables)
-    usable = without_repeats(readable(listed, skipped), skipped)
+    usable = without_repeats(readable(_of_one_unit(listed, several, skipped), skipped), skipped)
     skipped.report(len(usable))
     _check_remains(listed, usable, source, several, skipped)
     splits = _by_split(usable)
@@ -61,7 +60,7 @@ def gather(paths: Sequence[str | PathLike[str]], *, several: bool = False) -> li
     With `several`, each video is a clip, and the photos of each folder are a set.
     """
     skipped, files = Skipped(), list[Path]()
-    for path in [_existing(path) for path in paths]:
+    for path in map(_existing, paths):
         files += list_folder(path, skipped).all_files() if path.is_dir() else [path]
     listed = [
         Listed(Example(file), in_set=file.parent if several and not is_video(file) else None)
@@ -105,7 +104,7 @@ def _as_sequences(
     # A damaged frame keeps its number, but a file that is no frame must not take one.
     suffixes, frames = Image.registered_extensions(), []
     for item in listed:
-        if item.example.path.suffix.lower() in suffixes:
+        if item.example.path.suffix.lower() in suffixes and not item.example.is_clip:
             frames.append(item)
         else:
             skipped.add(item.example.path, "not named as an image")

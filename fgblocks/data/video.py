@@ -1,10 +1,11 @@
 """Clips: RGB frames, evenly spaced in time, with optical flow stacked on their channels."""
 
 import os
+from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from functools import lru_cache
+from functools import cache
 from itertools import pairwise
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -40,17 +41,7 @@ def clip_frames(
     view: Callable[[Image.Image], Image.Image] | None = None,
 ) -> Iterator[Tensor]:
     """The frames of `read_clip` one by one, each (C, H, W). `view` replaces the centre crop."""
-    channels = config.get("input_size", (0,))[0]
-    if channels < 3 or channels % 2 == 0 or frames < 1:
-        raise ValueError(
-            "a clip needs frames >= 1, and a model with in_chans of 3, or 3 + 2n for n flow "
-            f"fields; got {frames} and {channels}"
-        )
-    steps, times = (channels - 3) // 2, frame_times(path)
-    if len(times) <= steps:
-        raise ValueError(
-            f"{path} has {len(times)} frames, and this model needs {steps + 1} or more"
-        )
+    steps, times = check_clip(path, config, frames), frame_times(path)
     starts = Counter(_even_in_time(times[: len(times) - steps], frames))
     wanted = {start + step for start in starts for step in range(steps + 1)}
     window = deque[Image.Image](maxlen=steps + 1)
@@ -61,6 +52,20 @@ def clip_frames(
         if (start := index - steps) in starts:
             flows = _flows(list(window), np.diff(times[start : index + 1])) if steps else []
             yield from [torch.cat([normalised(window[0], config), *flows])] * starts[start]
+
+
+def check_clip(path: str | PathLike[str], config: Config, frames: int) -> int:
+    """Refuse a clip that the model cannot take. Returns the number of flow fields in a frame."""
+    channels = config.get("input_size", (0,))[0]
+    if channels < 3 or channels % 2 == 0 or frames < 1:
+        raise ValueError(
+            "a clip needs frames >= 1, and a model with in_chans of 3, or 3 + 2n for n flow "
+            f"fields; got {frames} and {channels}"
+        )
+    steps, count = (channels - 3) // 2, len(frame_times(path))
+    if count <= steps:
+        raise ValueError(f"{path} has {count} frames, and this model needs {steps + 1} or more")
+    return steps
 
 
 def mirrored_clip(clip: Tensor) -> Tensor:
@@ -75,14 +80,14 @@ def first_frame(path: str | PathLike[str]) -> Image.Image:
         return _upright(*next(frames))
 
 
-def frame_times(path: str | PathLike[str]) -> np.ndarray:
+def frame_times(path: str | PathLike[str]) -> Sequence[float]:
     """When each frame starts, in units of the usual gap between two frames."""
     status = os.stat(path)
     return _frame_times(os.fspath(path), (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
-@lru_cache(maxsize=10_000)
-def _frame_times(path: str, version: object) -> np.ndarray:
+@cache
+def _frame_times(path: str, version: object) -> Sequence[float]:
     # By decoding, since headers often state no count, or a wrong one.
     stamps = [frame.pts for frame, _ in _decoded(path)]
     if not stamps:
@@ -90,14 +95,14 @@ def _frame_times(path: str, version: object) -> np.ndarray:
     if len(stamps) > 1 and None not in stamps:
         gaps = np.diff(sorted(stamps))
         if 0 < 1.1 * gaps.min() < gaps.max():  # Less is the rounding of a constant rate.
-            return np.concatenate([[0], gaps.cumsum() / np.median(gaps)])
-    return np.arange(len(stamps))
+            return array("d", [0, *gaps.cumsum() / np.median(gaps)])
+    return range(len(stamps))
 
 
-def _even_in_time(times: np.ndarray, frames: int) -> list[int]:
+def _even_in_time(times: Sequence[float], frames: int) -> list[int]:
     """The frames on show at evenly spaced moments. One that stays long may come twice."""
     moments = np.linspace(0, times[-1], min(frames, len(times)))
-    if times.dtype.kind == "i":  # a constant rate
+    if isinstance(times, range):  # a constant rate
         return moments.round().astype(int).tolist()
     return (np.searchsorted(times, moments + 1e-6) - 1).tolist()
 

@@ -18,7 +18,7 @@ from ..models.preprocessing import Config, Size, keeps_edges
 from .examples import Example, label_indices
 from .framing import Region, centre_region, centre_view, normalised, random_view
 from .images import decode
-from .video import clip_frames, first_frame, mirrored_clip
+from .video import check_clip, clip_frames, first_frame, mirrored_clip
 
 log = logging.getLogger("fgblocks")
 
@@ -58,6 +58,9 @@ class Views(Dataset[dict[str, Any]]):
                 f"this model takes {channels} channels, but photos give 1 or 3; "
                 "only video files give optical flow"
             )
+        for example in examples:
+            if example.is_clip:  # Now, and not in the middle of the work.
+                check_clip(example.path, config, frames)
         self.at_least = max(MIN_REDUCED_SIDE, round(2 * max(sides) / config["crop_pct"]))
 
     def __len__(self) -> int:

@@ -1,0 +1,111 @@
+import math
+
+import pytest
+
+from fgblocks.data.positions import position_on_earth
+from fgblocks.data.reading import read_data
+
+
+@pytest.fixture
+def read(lay_out):
+    path = lay_out("a b c d") / "t.csv"
+
+    def read_table(text, **options):
+        path.write_text(text.replace("|", "\n"), "utf-8")
+        return read_data(path, **options)
+
+    return read_table
+
+
+def test_a_table_reads_as_spreadsheets_save_it(root):
+    clean, table = read_data(root / "images.csv"), root / "saved.csv"
+    header, *rows = (root / "images.csv").read_text().replace(",", ";").splitlines()
+    rows = [row.replace("/", "\\").replace(";train", ";Train") + ",0" for row in reversed(rows)]
+    table.write_text("\r\n".join(["My photos;;", "", header.upper(), *rows, ";;;"]), "utf-8-sig")
+    assert read_data(table).splits == clean.splits
+    assert [e.path for e in clean.examples] == [e.path for e in read_data(root).examples]
+    assert clean.examples[0].box[2:] == (44, 34)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        (",path,label,split,notes|0,a,Fish\xa0Crow,train,wet|1,b,Fish Crow,test,", None),
+        ("path,label,split|a,Fish Crow,train|b,Fish Crow,test|./a,Fish Crow,train", None),
+        (
+            "path,label,split,role,easting,northing|a,Fish Crow,train,x,,|b,Fish Crow,test,,1,2",
+            None,
+        ),
+        (
+            "File,species,fold,label|a,Fish Crow,train,1|b,Fish Crow,test,2",
+            {"path": "file", "label": "Species", "split": "fold"},
+        ),
+    ],
+)
+def test_tables_read_as_the_clean_one(read, text, columns):
+    clean = read("path,label,split|a,Fish Crow,train|b,Fish Crow,test")
+    assert read(text, columns=columns) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("filename,species|a,x", {}, "needs a header with the columns path, label.* --column"),
+        ("path,label|a,x", {"columns": {"label": "species"}}, "columns path, species"),
+        ("path,label|a,x", {"columns": {"class": "label"}}, "no column 'class'; choose from"),
+        ("path,label", {}, "a header but no rows"),
+        ("path,label|a,x|b,", {}, "line 3: each row needs a path and a label"),
+        ("path,label,split|a,b,c", {}, "line 2: split must be"),
+        ("path,label|a,x|b,y|./a,y", {}, "line 4: .* label 'y' here, but 'x' on line 2"),
+        (
+            "path,label,split|a,x,train|a,x,test",
+            {},
+            "line 3: .* 'test' here, but 'train' on line 2",
+        ),
+        ("path,label,role|a,x,query|a,x,database", {}, "line 3: .* role 'database' here"),
+        ("path,label,role|a,x,query|b,x,probe", {}, "line 3: role must be query or database"),
+        ("path,label,role|z,x,query|b,x,database", {}, "no readable image in the query files"),
+        ("path,label|a,train|b,test", {}, "test, train, which name splits"),
+        ("path,label,x,y,width,height|a,x,1,1,0,4", {}, "line 2: a box needs a positive"),
+        ("path,label,set|a,x,1|b,y,1", {"several": True}, "line 3: the set .* label 'y' here"),
+        ("path,easting,northing|a,-0.12,51.5|b,-0.13,51.51", {}, "look like degrees"),
+        ("path,easting,northing|a,0,0|b,0,0", {}, "the same position"),
+        ("path,latitude,longitude|a,5711437,695725", {}, "line 2: .* are not degrees"),
+    ],
+)
+def test_bad_tables(read, text, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label,split,role|a,x,train,|b,y,test,Query|c,y,test,database",
+        "path,label,split|a,x,train|b,y,query|c,y,gallery",
+    ],
+)
+def test_roles_beside_labels(read, text):
+    roles = {name: [e.role for e in examples] for name, examples in read(text).splits.items()}
+    assert roles == {"train": [""], "test": ["query", "database"]}
+
+
+def test_places_keep_their_order_and_every_digit(read):
+    data = read("path,role,easting,northing|b,query,695725.08,5711437.26|a,database,695741.71,1e6")
+    assert [e.position for e in data.examples] == [(695725.08, 5711437.26), (695741.71, 1e6)]
+    assert data.has_roles and data.has_positions and not data.labelled
+
+
+def test_doubtful_tables_are_read_with_a_warning(read, caplog):
+    read("path,easting,northing|a,2.3,48.9|b,-0.1,51.5")
+    assert "small enough to be degrees" in caplog.text
+    assert not read("path,species|a,x").labelled
+    assert "--column label=" in caplog.text
+
+
+def test_degrees_become_metres(read):
+    # On WGS 84, a degree is 111,319.5 m along the equator and 111,131.8 m northward at 45°.
+    data = read("path,latitude,longitude|a,0,179.9999|b,0,-179.9999|c,45,7|d,45.001,7")
+    a, b, c, d = (e.position for e in data.examples)
+    assert [math.dist(a, b), math.dist(c, d)] == pytest.approx([22.2639, 111.1318], abs=1e-3)
+    assert position_on_earth(90, 0) == pytest.approx((0, 0, 6_356_752.314), abs=1e-2)
