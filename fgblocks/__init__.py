@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from .models.build import build_head, build_model
     from .models.calibration import calibrate
     from .models.collate import collate_sets
-    from .models.foreign import import_netvlad
+    from .models.importing import Imported, import_checkpoint
     from .models.load import extend_model, load_model, swap_classes
     from .models.model import Model
+    from .models.netvlad_checkpoints import import_netvlad
     from .models.objective import Objective
     from .spec.contract import Context, block
     from .spec.errors import SpecError
@@ -33,6 +34,7 @@ __all__ = [
     "FourierKernelEncoder",
     "GeMPool",
     "GhostVLADPool",
+    "Imported",
     "Model",
     "NetVLADPool",
     "Objective",
@@ -44,6 +46,7 @@ __all__ = [
     "calibrate",
     "collate_sets",
     "extend_model",
+    "import_checkpoint",
     "import_netvlad",
     "list_blocks",
     "load_model",
@@ -64,7 +67,8 @@ _HOMES = {
     "models.build": ["build_head", "build_model"],
     "models.calibration": ["calibrate"],
     "models.collate": ["collate_sets"],
-    "models.foreign": ["import_netvlad"],
+    "models.importing": ["Imported", "import_checkpoint"],
+    "models.netvlad_checkpoints": ["import_netvlad"],
     "models.load": ["extend_model", "load_model", "swap_classes"],
     "models.model": ["Model"],
     "models.objective": ["Objective"],

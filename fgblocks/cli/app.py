@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from . import blocks, training, using
+from . import blocks, importing, training, using
 from .printing import complain, is_first_process, say
 
 app = typer.Typer(
@@ -92,3 +92,4 @@ _command("evaluate", using.evaluate)
 _command("predict", using.predict)
 _command("embed", using.embed)
 _command("export", using.export)
+_command("import", importing.import_)

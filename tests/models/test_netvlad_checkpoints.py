@@ -1,4 +1,4 @@
-"""Other projects' checkpoints, against a forward pass written from their layouts."""
+"""Other projects' NetVLAD checkpoints, against a forward pass written from their layouts."""
 
 import argparse
 
@@ -80,7 +80,9 @@ def test_patch_netvlad(tmp_path):
     check(path, net, finish)
 
 
-@pytest.mark.parametrize("wrap", [lambda s: s, lambda s: {"model_state_dict": s, "epoch_num": 1}])
+@pytest.mark.parametrize(
+    "wrap", [lambda s: s, lambda s: {"model_state_dict": s, "recalls": np.array([81.5, 90.0])}]
+)
 def test_geo_localization_benchmark(tmp_path, wrap):
     net, weight, centres = trunk("resnet18"), torch.randn(K, 256, 1, 1), torch.rand(K, 256) / 20
     state = prefixed("backbone", net)
@@ -110,8 +112,9 @@ def test_hloc(tmp_path, vgg, whitened):
         loaded, x = fgblocks.load_model(tmp_path / "run"), torch.randn(1, 3, 32, 32)
         assert torch.equal(loaded(x), imported(x))
         assert loaded.pretrained_cfg == imported.pretrained_cfg
-    with pytest.raises(ValueError, match="pixel_mean"):
-        fgblocks.import_netvlad(path)
+    for importer in (fgblocks.import_netvlad, fgblocks.import_checkpoint):
+        with pytest.raises(ValueError, match="pixel_mean"):
+            importer(path)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,45 @@
+"""The command that turns another project's checkpoint into a saved model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..files import locked
+from . import options
+from .printing import say
+
+
+def import_(
+    file: Annotated[str, Argument(help="A checkpoint, or hf-hub:owner/name.")],
+    out: Annotated[Path, Option(help="The folder to save the model in.")],
+    input_size: Annotated[
+        str | None,
+        Option(metavar="SIDE|HxW", help="Pixels, height first; by default the authors'."),
+    ] = None,
+    pixel_mean: Annotated[
+        tuple[float, float, float] | None,
+        Option(metavar="R G B", help="For hloc's NetVLAD, whose file lacks it; from 0 to 255."),
+    ] = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Save another project's checkpoint as a model that gives the same descriptors."""
+    from ..models.checkpoint import CONFIG, WEIGHTS
+    from ..models.importing import import_checkpoint
+    from ..models.netvlad_checkpoints import DEFAULT_SIZE, import_netvlad
+
+    size = options.parse_size(input_size)
+    if Path(file).resolve() == (out / WEIGHTS).resolve():
+        raise ValueError(f"saving in {out} would replace {file} itself; choose another --out")
+    with locked(out):
+        if not overwrite and any((out / name).exists() for name in (CONFIG, WEIGHTS)):
+            raise ValueError(f"{out} already holds a model; choose another --out, or --overwrite")
+        if pixel_mean is None:
+            model = import_checkpoint(file, input_size=size)
+        else:
+            model = import_netvlad(file, input_size=size or DEFAULT_SIZE, pixel_mean=pixel_mean)
+        model.save_pretrained(out)
+    _, height, width = model.recipe.input_shape
+    say(f"Imported {model.spec}")
+    say(f"It resizes photos to {height}x{width} and gives {model.output_shape[0]:,} values.")
+    say(f"Saved in {out}. The weights keep their authors' licence.")
