@@ -1,1 +1,1 @@
-"""Any timm or torchvision classifier as a module from images to a feature map."""
+"""Networks of any library as modules from images to a feature map, and to taps beside it."""

@@ -1,75 +1,115 @@
 """timm's networks, by name, from the Hugging Face Hub or from a local folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import timm
 from timm.models import PretrainedCfg, _hub, get_arch_pretrained_cfgs, split_model_name_tag
-from torch import nn
+from torch import Tensor, nn
 
 from ..spec.errors import suggest
-from .readout import BackboneError
-from .source import Size
+from .layouts import name_layout, read_config
+from .limits import check_numbers, rehearse
+from .registered import own_backbones
+from .source import BackboneError, Network, Request, Size
 from .trace import Trace
+from .weights import check_fit, warn_if_untrained
 
-EXTERNAL = {
-    "hf-hub:": _hub.load_model_config_from_hf,
-    "local-dir:": _hub.load_model_config_from_path,
+_EXTERNAL: dict[str, Any] = {
+    "hf-hub": _hub.load_model_config_from_hf,
+    "local-dir": _hub.load_model_config_from_path,
 }
 _DATA_KEYS = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
 
 
 class TimmSource:
-    def __init__(self, name: str, options: dict[str, Any], pretrained: bool) -> None:
-        self.given, self.pretrained = name, pretrained
+    saved_config: dict[str, Any] | None = None
+
+    def __init__(self, request: Request) -> None:
+        self.request, name, options = request, request.name, request.options
         prefix, colon, place = name.partition(":")
         if colon:
-            cfg, architecture, arguments = _external_config(prefix + colon, place)
-            # The adapter sets these two itself.
+            if request.saved is not None:
+                raise BackboneError("a saved spec names architectures, never a place to load from")
+            cfg, architecture, arguments = _external_config(prefix, place)
+            # `build_model` sets these two itself.
             stored = {k: v for k, v in arguments.items() if k not in ("in_chans", "num_classes")}
+            check_numbers(stored)
             options = {**stored, **options}
+            warn_if_untrained(request)
         else:
             cfg, architecture = _registered_config(name), split_model_name_tag(name)[0]
         tagged = f"{architecture}.{cfg.get('tag')}"
         self.name = tagged if tagged in get_arch_pretrained_cfgs(architecture) else architecture
         self.options = options
         self.fixed_size = cfg.get("fixed_input_size", False)
-        defaults = PretrainedCfg()
-        self.data_config = {key: cfg.get(key) or getattr(defaults, key) for key in _DATA_KEYS}
+        self.data_config = data_config_of(cfg)
         if isinstance(size := options.get("img_size"), int | list):
             self.data_config["input_size"] = (3, *(size if isinstance(size, list) else [size] * 2))
 
     def candidates(self, size: Size) -> Iterator[dict[str, Any]]:
-        settled = "img_size" in self.options or size == tuple(self.data_config["input_size"][1:])
+        own_size = tuple(self.data_config["input_size"][1:])
         sized = {**self.options, "img_size": size[0] if size[0] == size[1] else list(size)}
-        if settled:
+        if "img_size" in self.request.options or size == own_size:
             yield self.options
         else:
             # Some networks are bound to a size without saying so, and some say so needlessly.
             yield from (sized, self.options) if self.fixed_size else (self.options, sized)
 
-    def create(self, options: dict[str, Any], in_chans: int, size: Size) -> nn.Module:
+    def create(self, options: dict[str, Any], in_chans: int, size: Size) -> Network:
         arguments: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in options.items()
         }
-        return timm.create_model(
-            self.given, pretrained=self.pretrained, num_classes=0, in_chans=in_chans, **arguments
-        )
+        name, state = self.request.name, self.request.state
+        create = partial(timm.create_model, name, num_classes=0, in_chans=in_chans, **arguments)
+        if self.options:
+            rehearse(create)
+        if state is None:
+            return Network(create(pretrained=self.request.pretrained))
+        # timm adapts the first convolution and the positions, but passes over keys that differ.
+        # Its count of classes is one that we never have, so that it drops the file's classifier.
+        overlay = {"state_dict": dict(state), "source": "", "custom_load": False, "num_classes": 1}
+        net = create(pretrained=True, pretrained_cfg_overlay=overlay)
+        _check_keys(net, state)
+        for config in (net.pretrained_cfg, net.default_cfg):
+            config.pop("state_dict", None)  # type: ignore[operator]
+        return Network(net)
 
     def stages(self, net: nn.Module, run: Trace) -> list[str]:
-        return [stage["module"] for stage in getattr(net, "feature_info", None) or []]
+        return feature_stages(net)
+
+
+def data_config_of(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """The preprocessing in a `pretrained_cfg`, with timm's defaults for what it leaves out."""
+    defaults = PretrainedCfg()
+    return {key: cfg.get(key) or getattr(defaults, key) for key in _DATA_KEYS}
+
+
+def feature_stages(net: nn.Module) -> list[str]:
+    return [stage["module"] for stage in getattr(net, "feature_info", None) or []]
+
+
+def _check_keys(net: Any, state: dict[str, Tensor]) -> None:
+    classifiers = net.pretrained_cfg.get("classifier") or ()
+    names = [classifiers] if isinstance(classifiers, str) else list(classifiers)
+    # With no classes, Identity stands where the classifier was; some hold a norm of their own.
+    names += [
+        path
+        for path, module in net.named_modules()
+        if isinstance(module, nn.Identity) and any(name.startswith(f"{path}.") for name in names)
+    ]
+    spare, own = tuple(f"{name}." for name in names), net.state_dict()
+    unknown = state.keys() - own.keys() - dict(net.named_buffers()).keys()
+    check_fit(own.keys() - state.keys(), [key for key in unknown if not key.startswith(spare)], ())
 
 
 def _external_config(prefix: str, place: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
-    if prefix not in EXTERNAL:
-        known = [*EXTERNAL, "torchvision:"]
-        raise BackboneError(
-            f"{prefix!r} is no source of backbones.{suggest(prefix, known)} "
-            f"The sources are {', '.join(known)} and, with no prefix, timm."
-        )
     try:
-        return EXTERNAL[prefix](place)  # type: ignore[operator]
-    except (OSError, KeyError, ValueError) as error:
+        return _EXTERNAL[prefix](place)
+    except KeyError as error:
+        raise BackboneError(name_layout(read_config(place), place)) from error
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise BackboneError(f"its timm config.json cannot be read: {error}") from error
 
 
@@ -79,9 +119,10 @@ def _registered_config(name: str) -> dict[str, Any]:
         from torchvision.models import list_models
 
         names = [*timm.list_models(), *(f"torchvision:{n}" for n in list_models())]
+        names += [entry.name for entry in own_backbones()]
         explicit = f"torchvision:{name}"
         hint = f" Did you mean {explicit!r}?" if explicit in names else suggest(name, names)
-        raise BackboneError(f"timm has no model of that name.{hint}")
+        raise BackboneError(f"timm has no model of that name, and none is registered.{hint}")
     tags = get_arch_pretrained_cfgs(architecture)
     if tag and name not in tags:
         raise BackboneError(

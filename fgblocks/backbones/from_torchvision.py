@@ -1,19 +1,20 @@
-"""torchvision's classifiers, reduced to the part before their pool."""
+"""torchvision's classifiers, split into timm's `forward_features` and `forward_head`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from einops import rearrange, repeat
 from timm.layers import resample_abs_pos_embed
-from timm.models import adapt_input_conv
 from torch import Tensor, nn
 from torchvision import models
 
 from ..spec.errors import suggest
-from .readout import BackboneError
-from .source import Size
+from .limits import rehearse
+from .source import BackboneError, Network, Request, Size
 from .trace import Trace
+from .weights import adapt_channels, load_weights
 
 PREFIX = "torchvision:"
 _AFTER_FEATURES = ("avgpool", "classifier", "fc", "permute")
@@ -22,7 +23,10 @@ _SEQUENCES = ("features", "layers", "trunk_output", "blocks")
 
 
 class TorchvisionSource:
-    def __init__(self, name: str, options: dict[str, Any], pretrained: bool) -> None:
+    saved_config: dict[str, Any] | None = None
+
+    def __init__(self, request: Request) -> None:
+        name, pretrained = request.name, request.pretrained
         self.architecture, _, tag = name.removeprefix(PREFIX).partition(".")
         known = models.list_models(module=models)
         if self.architecture not in known:
@@ -33,7 +37,7 @@ class TorchvisionSource:
             raise BackboneError(f"it has no weights {tag!r}; it has: {', '.join(tags)}")
         self.weights = tags[tag or "DEFAULT"]
         self.name = f"{PREFIX}{self.architecture}.{self.weights.name}"
-        self.pretrained, self.options = pretrained, dict(options)
+        self.pretrained, self.state, self.options = pretrained, request.state, dict(request.options)
         if self.architecture in ("googlenet", "inception_v3"):
             # Their weights expect other statistics, which they derive from ImageNet's.
             self.options.setdefault("transform_input", pretrained)
@@ -51,18 +55,23 @@ class TorchvisionSource:
     def candidates(self, size: Size) -> Iterator[dict[str, Any]]:
         yield self.options
 
-    def create(self, options: dict[str, Any], in_chans: int, size: Size) -> nn.Module:
+    def create(self, options: dict[str, Any], in_chans: int, size: Size) -> Network:
         fixed: dict[str, Any] = {"weights": self.weights if self.pretrained else None}
         if not self.pretrained:
             if "transform_input" in options:
                 fixed |= {"init_weights": True, "aux_logits": False}
             elif self.architecture.startswith("maxvit"):
                 fixed["input_size"] = size
-        net = models.get_model(self.architecture, **fixed, **options)
-        trunk = PatchTrunk(net, size) if isinstance(net, models.VisionTransformer) else Trunk(net)
-        if in_chans != 3:
-            _adapt_first_convolution(trunk, in_chans)
-        return trunk
+        create = partial(models.get_model, self.architecture, **fixed, **options)
+        if options and not self.pretrained:
+            rehearse(create)
+        net = create()
+        adapt_channels(net, in_chans)
+        if self.state is not None:
+            load_weights(net, self.state, tuple(f"{p}." for p in (*_AUXILIARY, _classifier(net))))
+        if isinstance(net, models.VisionTransformer):
+            return Network(PatchTrunk(net, size))
+        return Network(Trunk(net), partial(_own_pre_logits, net))
 
     def stages(self, net: Any, run: Trace) -> list[str]:
         if isinstance(net, PatchTrunk):
@@ -73,9 +82,9 @@ class TorchvisionSource:
 
 
 class Trunk(nn.Module):
-    """A network's children up to its pool, under their own names."""
+    """A convolutional network's children, under their own names, without its last layer."""
 
-    def __init__(self, net: nn.Module) -> None:
+    def __init__(self, net: Any) -> None:
         super().__init__()
         self.transform_input = getattr(net, "transform_input", False)
         self.output_fmt = "NHWC" if isinstance(net, models.SwinTransformer) else "NCHW"
@@ -83,41 +92,51 @@ class Trunk(nn.Module):
             if name in _AFTER_FEATURES:
                 break
             if name not in _AUXILIARY:
-                self.add_module(name, nn.Sequential(*child) if name == "blocks" else child)  # type: ignore[misc]
+                self.add_module(name, nn.Sequential(*child) if name == "blocks" else child)
         if isinstance(net, models.DenseNet):
             self.add_module("relu", nn.ReLU())
+        self.body = list(self._modules)
+        self.pre_logits = nn.Sequential(*_layers_before_classifier(net))
 
     def forward_features(self, x: Tensor) -> Tensor:
-        if self.transform_input:
-            mean = x.new_tensor([0.485, 0.456, 0.406])[:, None, None]
-            std = x.new_tensor([0.229, 0.224, 0.225])[:, None, None]
-            if x.shape[1] != 3:
-                mean, std = mean.mean(), std.mean()
-            x = (x * std + mean - 0.5) / 0.5
-        for child in self.children():
-            x = child(x)
+        x = self.convert_statistics(x)
+        for name in self.body:
+            x = getattr(self, name)(x)
         return x
 
+    def forward_head(self, features: Tensor, pre_logits: bool = True) -> Tensor:
+        return self.pre_logits(features)
+
+    def convert_statistics(self, x: Tensor) -> Tensor:
+        if not self.transform_input:
+            return x
+        mean = x.new_tensor([0.485, 0.456, 0.406])[:, None, None]
+        std = x.new_tensor([0.229, 0.224, 0.225])[:, None, None]
+        if x.shape[1] != 3:
+            mean, std = mean.mean(), std.mean()
+        return (x * std + mean - 0.5) / 0.5
+
     def units(self) -> Iterator[str]:
-        for name, child in self.named_children():
+        for name in self.body:
             if name in _SEQUENCES:
-                yield from (f"{name}.{inner}" for inner, _ in child.named_children())
+                yield from (f"{name}.{inner}" for inner, _ in getattr(self, name).named_children())
             else:
                 yield name
 
     def group_matcher(self, coarse: bool = False) -> Any:
-        units = [f"{unit}." for unit in self.units()]
+        units = [f"{unit}." for unit in (*self.units(), "pre_logits")]
         return lambda name: next(i for i, unit in enumerate(units) if name.startswith(unit))
 
 
 class PatchTrunk(nn.Module):
-    """A vision transformer that gives its patch grid, with positions resampled to `size`."""
+    """A vision transformer without its last layer, and with positions resampled to `size`."""
 
     def __init__(self, net: Any, size: Size) -> None:
         super().__init__()
         if any(side % net.patch_size for side in size):
             raise ValueError(f"each side must be a multiple of {net.patch_size}")
         self.conv_proj, self.class_token, self.encoder = net.conv_proj, net.class_token, net.encoder
+        self.pre_logits = net.heads[:-1]
         self.grid = [side // net.patch_size for side in size]
         positions = resample_abs_pos_embed(net.encoder.pos_embedding.detach(), self.grid)
         self.encoder.pos_embedding = nn.Parameter(positions)
@@ -127,8 +146,13 @@ class PatchTrunk(nn.Module):
         if list(patches.shape[2:]) != self.grid:
             raise ValueError("the position embeddings are for another grid")
         first = repeat(self.class_token, "1 1 c -> b 1 c", b=x.shape[0])
-        tokens = self.encoder(torch.cat([first, rearrange(patches, "b c h w -> b (h w) c")], 1))
-        return rearrange(tokens[:, 1:], "b (h w) c -> b c h w", h=self.grid[0])
+        return self.encoder(torch.cat([first, rearrange(patches, "b c h w -> b (h w) c")], 1))
+
+    def forward_head(self, tokens: Tensor, pre_logits: bool = True) -> Tensor:
+        return self.pre_logits(tokens[:, 0])
+
+    def patch_grid(self, x: Tensor) -> list[int]:
+        return self.grid
 
     def no_weight_decay(self) -> set[str]:
         return {"class_token", "encoder.pos_embedding"}
@@ -138,7 +162,31 @@ class PatchTrunk(nn.Module):
         return {"stem": r"^class_token|conv_proj|encoder\.pos_embedding", "blocks": blocks}
 
 
-def _adapt_first_convolution(trunk: nn.Module, in_chans: int) -> None:
-    conv = next(m for m in trunk.modules() if isinstance(m, nn.Conv2d))
-    conv.weight = nn.Parameter(adapt_input_conv(in_chans, conv.weight.detach().clone()))
-    conv.in_channels = in_chans
+def _classifier(net: nn.Module) -> str:
+    """The path of the layer that gives the class scores."""
+    return [p for p, m in net.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1]
+
+
+def _layers_before_classifier(net: Any) -> list[nn.Module]:
+    head = getattr(net, "classifier", None)
+    hidden = list(head)[:-1] if isinstance(head, nn.Sequential) else []
+    if isinstance(net, models.SqueezeNet):  # It classifies the map, and pools the scores.
+        return []
+    if isinstance(net, models.MaxVit):
+        return hidden
+    pool = getattr(net, "avgpool", nn.AdaptiveAvgPool2d(1))
+    if isinstance(net, models.ConvNeXt):
+        return [pool, *hidden]
+    permute = [net.permute] if isinstance(net, models.SwinTransformer) else []
+    dropout = [net.dropout] if hasattr(net, "dropout") else []
+    return [*permute, pool, nn.Flatten(), *dropout, *hidden]
+
+
+def _own_pre_logits(net: Any, trunk: Trunk, x: Tensor) -> Tensor:
+    """What the classifier gets in torchvision's own `forward`."""
+    inputs: list[Tensor] = []
+    net.training = net.transform_input = False  # Its children are the trunk's, in eval mode.
+    classifier = net.get_submodule(_classifier(net))
+    with classifier.register_forward_pre_hook(lambda _, given: inputs.extend(given)):
+        net(trunk.convert_statistics(x))
+    return inputs[0]

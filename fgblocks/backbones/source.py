@@ -1,26 +1,71 @@
-"""What the adapter needs from a library of networks."""
+"""What fgblocks needs from a library of networks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from .trace import Trace
 
 Size = tuple[int, int]
 
 
+class BackboneError(ValueError):
+    """A backbone cannot be built as asked. `option` is the one to blame, if any."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
+@dataclass(frozen=True)
+class Request:
+    """A backbone as a spec names it, and where its weights come from."""
+
+    name: str
+    options: dict[str, Any]
+    pretrained: bool = False
+    # Weights from the user's own file, which take the place of the library's.
+    state: dict[str, Tensor] | None = None
+    # While a saved model is rebuilt, offline: each source's `saved_config`, under its name.
+    saved: dict[str, Any] | None = None
+
+    @property
+    def untrained(self) -> bool:
+        """Whether the network will be left with random weights."""
+        return not self.pretrained and self.state is None and self.saved is None
+
+
+def timm_pre_logits(net: Any, x: Tensor) -> Tensor:
+    return net.forward_head(net.forward_features(x), pre_logits=True)
+
+
+@dataclass(frozen=True)
+class Network:
+    # It has timm's `forward_features`, and `forward_head` if it has a pool of its own.
+    module: nn.Module
+    # What the library's own code feeds its classifier. `pooled` is verified against it.
+    pre_logits: Callable[[Any, Tensor], Tensor] = timm_pre_logits
+
+
 class Source(Protocol):
+    """One backbone of one library. It is made from a `Request`, and builds nothing until asked."""
+
     # A name that rebuilds the same network offline, with its weights' tag.
     name: str
-    # timm's data config: input_size, mean, std, interpolation, crop_pct and crop_mode.
-    data_config: dict[str, Any]
+    # What else that takes, as JSON.
+    saved_config: dict[str, Any] | None
+
+    @property
+    def data_config(self) -> dict[str, Any]:
+        """timm's input_size, mean, std, interpolation, crop_pct and crop_mode."""
 
     def candidates(self, size: Size) -> Iterator[dict[str, Any]]:
         """The options to try for images of `size`, best first."""
 
-    def create(self, options: dict[str, Any], in_chans: int, size: Size) -> nn.Module:
-        """A network with timm's `forward_features`."""
+    def create(self, options: dict[str, Any], in_chans: int, size: Size) -> Network:
+        """The network, with the weights that were requested."""
 
     def stages(self, net: nn.Module, run: Trace) -> list[str]:
         """The module paths that a `stage` index counts."""

@@ -1,5 +1,6 @@
 """The dry run: which modules run, in what order, and which parameters reach the output."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -28,10 +29,11 @@ def dry_run(module: nn.Module, seed: int = 0) -> Iterator[None]:
 
 @dataclass
 class Trace:
-    output: Any = None
+    output: Any = None  # a tensor, a dict of them, or None for anything else
     live: set[int] = field(default_factory=set)  # ids of the parameters behind `output`
     started: dict[str, int] = field(default_factory=dict)  # module path -> order of first call
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    calls: Counter[str] = field(default_factory=Counter)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in order of first return
     watched: list["Watched"] = field(default_factory=list)
 
 
@@ -39,6 +41,7 @@ class Trace:
 class Watched:
     """One call of the watched module."""
 
+    input: Tensor | None
     output: Tensor | None
     live: set[int]
     started_so_far: int
@@ -52,16 +55,15 @@ def trace(
 
     def before(path: str, *_: object) -> None:
         result.started.setdefault(path, len(result.started))
+        result.calls[path] += 1
 
-    def after(path: str, module: nn.Module, inputs: object, output: Any) -> None:
-        while isinstance(output, tuple | list) and output:
-            output = output[0]
-        if isinstance(output, Tensor):
+    def after(path: str, module: nn.Module, inputs: object, outputs: object) -> None:
+        output = first_tensor(outputs)
+        if output is not None:
             result.shapes[path] = tuple(output.shape)
         if path == watch:
-            # Cloned, since a later in-place activation would change it.
-            copy = output.detach().clone() if isinstance(output, Tensor) else None
-            result.watched.append(Watched(copy, _parameters_behind(output), len(result.started)))
+            copies = _copy(first_tensor(inputs)), _copy(output)
+            result.watched.append(Watched(*copies, _parameters_behind(output), len(result.started)))
 
     with ExitStack() as stack:
         for path, module in net.named_modules():
@@ -72,23 +74,53 @@ def trace(
         stack.enter_context(torch.enable_grad())
         # Only the graph's edges are read, so it need not keep any activation.
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda t: t))
-        output = read(net, torch.randn(1, *shape))
-    result.live = _parameters_behind(output)
-    result.output = output.detach() if isinstance(output, Tensor) else None
+        # Drawn where the seed holds: a GPU would give each run another image.
+        output = read(net, torch.randn(1, *shape, device="cpu").to(torch.get_default_device()))
+    if isinstance(output, dict):
+        result.live = _parameters_behind(*output.values())
+        result.output = {key: _copy(value) for key, value in output.items()}
+    else:
+        result.live, result.output = _parameters_behind(output), _copy(output)
     return result
 
 
-def same(a: Tensor, b: Tensor) -> bool:
+def attempt(
+    net: nn.Module, read: Callable[[Any, Tensor], Any], shape: tuple[int, ...]
+) -> Trace | None:
+    """`trace`, or None if the network fails."""
+    try:
+        return trace(net, read, shape)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # An altered network can fail in any way, and all mean the same.
+        return None
+
+
+def same(a: Any, b: Any) -> bool:
     """Equal up to rounding, at whatever scale: untrained networks give values near 1e-10."""
-    if a.shape != b.shape:
+    if isinstance(b, dict):
+        return all(same(a[key], b[key]) for key in b)
+    if not isinstance(a, Tensor) or a.shape != b.shape:
         return False
     scale = float(b.nan_to_num().abs().max())
     return torch.allclose(a, b, rtol=0, atol=1e-5 * scale, equal_nan=True)
 
 
-def _parameters_behind(output: object) -> set[int]:
+def first_tensor(value: object) -> Tensor | None:
+    """A module's main input or output; some pass a size or attention weights beside it."""
+    while isinstance(value, tuple | list) and value:
+        value = value[0]
+    return value if isinstance(value, Tensor) else None
+
+
+def _copy(value: object) -> Tensor | None:
+    # Cloned, since a later in-place activation would change it.
+    return value.detach().clone() if isinstance(value, Tensor) else None
+
+
+def _parameters_behind(*outputs: object) -> set[int]:
     found, seen = set(), set()
-    nodes = [getattr(output, "grad_fn", None)]
+    nodes = [getattr(output, "grad_fn", None) for output in outputs]
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:

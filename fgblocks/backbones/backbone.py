@@ -1,0 +1,147 @@
+"""The one module that stands for every backbone in a model."""
+
+import warnings
+from contextlib import suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .layers import checkpoint_block, find_blocks, has_attention
+from .plan import Plan
+from .readout import LastMap, Readout
+from .source import BackboneError
+from .taps import TappedReadout
+
+
+class Backbone(nn.Module):
+    """Images (B, C, H, W) -> a map (B, C', H', W').
+
+    With taps it gives a dict of them instead, which holds the map under "map" if that is used.
+    Whoever builds a model calls `add_tap` for each, and then `finish`, before the first pass.
+    """
+
+    gain: Tensor | None
+    offset: Tensor | None
+
+    def __init__(self, name: str, plan: Plan, pool_option: str | None = None) -> None:
+        super().__init__()
+        self.name, self.net, self.size = name, plan.net, plan.shape[1:]
+        self.stages = plan.open_stages()
+        self.is_transformer = has_attention(plan.net)
+        self.keep_statistics = False
+        self.readout: Readout | TappedReadout = plan.readout
+        self._plan: Plan | None = plan
+        self._pool_option = pool_option
+        self._blocks: list[str] = []
+        self._running_order: list[str] = []
+        self._held_norms: list[Any] = []
+        # Set where the model's images are normalised for another backbone.
+        self.register_buffer("gain", None)
+        self.register_buffer("offset", None)
+
+    def add_tap(
+        self, kind: str, stage: int | str | None = None, norm: bool = True
+    ) -> tuple[str, tuple[int, ...]]:
+        """Read a "tap", "cls" or "pooled" too. Returns its key, and its shape without the batch."""
+        assert self._plan is not None, "taps come before finish"
+        try:
+            key = self._plan.add(kind, stage, norm)
+        except BackboneError as error:
+            raise BackboneError(f"backbone {self.name}: {error}", error.option) from error
+        return key, tuple(self._plan.taps[key].expected.shape[1:])
+
+    def finish(self, map_used: bool = True) -> None:
+        """Drop all of the network that neither the taps nor, if it is used, the map depend on."""
+        plan, self._plan = self._plan, None
+        assert plan is not None, "finish is called once"
+        blocks = [path for path in find_blocks(self.net) if path in plan.run.started]
+        try:
+            self.readout, run = plan.carry_out(map_used)
+        except BackboneError as error:
+            raise BackboneError(f"backbone {self.name}: {error}") from error
+        self._running_order = list(run.started)
+        self._blocks = [p for p in run.started if p in blocks and self._parameters_of([p])]
+        if self._pool_option and all(tap.expected.ndim == 4 for tap in plan.taps.values()):
+            warnings.warn(
+                f"{self._pool_option} sets the pool of {self.name}'s own classifier, but a head "
+                "gets the map from before that pool. Write +pooled for the pooled vector, or "
+                "+cls for a class token.",
+                stacklevel=2,
+            )
+        if plan.reads_maps or getattr(self.readout, "readout", None) != LastMap():
+            self._keep_every_patch()
+
+    def forward(self, x: Tensor) -> Tensor | dict[str, Tensor]:
+        if self.gain is not None and self.offset is not None:
+            x = x * self.gain + self.offset
+        if self._held_norms and self._held_norms[0].momentum is None:
+            # `swa_utils.update_bn` has wiped the statistics, and asks for new ones in this way.
+            for norm in self._held_norms:
+                norm.training = True
+        try:
+            return self.readout(self.net, x)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError, ValueError) as error:
+            if "more than 1 value per channel" in str(error):
+                raise ValueError(
+                    f"backbone {self.name} cannot train its BatchNorm on one value per channel. "
+                    "Use batches of two or more (drop_last=True), or model.freeze_backbone()."
+                ) from error
+            if tuple(x.shape[2:]) != self.size:
+                raise ValueError(
+                    f"backbone {self.name} was built for input_size={self.size} and failed on "
+                    f"images of {tuple(x.shape[2:])}: {error}. Resize them, or pass that "
+                    "input_size to build_model."
+                ) from error
+            raise
+
+    def train(self, mode: bool = True) -> Self:
+        """With no trainable parameter it stays in eval mode, so its statistics are frozen too."""
+        frozen = not any(p.requires_grad for p in self.parameters())
+        super().train(mode and not frozen)
+        self._held_norms = []
+        if mode and (frozen or self.keep_statistics):
+            for module in self.modules():
+                if getattr(module, "track_running_stats", False):
+                    module.training = False
+                    if getattr(module, "momentum", None) is not None:
+                        self._held_norms.append(module)
+        return self
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Save memory in training by computing activations again in the backward pass."""
+        net: Any = self.net
+        if hasattr(net, "set_grad_checkpointing"):
+            with suppress(AssertionError):  # timm's way to say that a family has none
+                return net.set_grad_checkpointing(enable)
+        for path in self._blocks:
+            checkpoint_block(net.get_submodule(path), enable)
+
+    def last_blocks(self, count: int) -> list[nn.Parameter]:
+        """The parameters of the last `count` blocks, and of all that runs after them."""
+        if count >= len(self._blocks):
+            return list(self.parameters())
+        if count < 1:
+            return []
+        first = self._running_order.index(self._blocks[-count])
+        return self._parameters_of(self._running_order[first:])
+
+    def extra_repr(self) -> str:
+        return self.name
+
+    def _parameters_of(self, paths: list[str]) -> list[nn.Parameter]:
+        return list(nn.ModuleList(map(self.net.get_submodule, paths)).parameters())
+
+    def _keep_every_patch(self) -> None:
+        """Patch dropout leaves holes in the grid, which timm would fill with other channels."""
+        for module in self.modules():
+            rate = "prob" if "PatchDropout" in type(module).__name__ else "patch_drop_rate"
+            if getattr(module, rate, 0):
+                setattr(module, rate, 0.0)
+                warnings.warn(
+                    f"patch_drop_rate is turned off in {self.name}, since a map needs every "
+                    "patch. It applies where a model reads only cls or pooled.",
+                    stacklevel=2,
+                )
