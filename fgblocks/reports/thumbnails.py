@@ -5,12 +5,14 @@ import io
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..data.examples import Example
 from ..data.images import open_image
 from ..data.listing import Skipped, is_video, list_folder
 from ..data.video import first_frame
+
+TINY = 32  # Up to this side, sharp pixels are easier to read than the blur that a browser makes.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ def thumbnail(example: Example, side: int = 288) -> Thumbnail:
         image = _first_image(example.members[0] if example.members else example.path, side)
     except (ValueError, OSError):
         return Thumbnail(str(example.path), "")
+    if max(image.size) <= TINY:
+        image = ImageOps.scale(image, side // max(image.size), Image.Resampling.NEAREST)
     image.thumbnail((side, side * 3 // 4))
     image.save(file := io.BytesIO(), "JPEG", quality=70, optimize=True, comment=b"")
     address = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
