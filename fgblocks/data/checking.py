@@ -17,7 +17,7 @@ from .video import frame_times
 
 log = logging.getLogger("fgblocks")
 
-_THREADS = min(16, os.cpu_count() or 1)
+_THREADS = min(8, os.cpu_count() or 1)
 _FILES_PER_JOB = 16
 
 

@@ -64,7 +64,7 @@ def random_view(
 
 def normalised(image: Image.Image, config: Config) -> Tensor:
     """(C, H, W). In NumPy, since torch would start its own threads inside each loading thread."""
-    values = np.atleast_3d(image).transpose(2, 0, 1).astype(np.float32, order="C")
+    values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
     mean, std = (np.float32(config[key][: len(values)]) for key in ("mean", "std"))
     values /= 255
     values -= np.reshape(mean, (-1, 1, 1))

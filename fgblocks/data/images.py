@@ -62,12 +62,13 @@ def _decode(file: ImageFile.ImageFile, at_least: int | None) -> Decoded:
     if max(width, height) > MAX_ASPECT * min(width, height):
         raise ValueError(f"{width}×{height} is over the limit of {MAX_ASPECT} to 1 between sides")
     is_jpeg = isinstance(file, JpegImagePlugin.JpegImageFile)
-    if at_least and is_jpeg:
-        file.draft(None, (at_least, at_least))
+    reduced = file.draft(None, (at_least, at_least)) if at_least and is_jpeg else None
     deep_colour = file.mode.startswith("RGB") and re.search(";16[BLN]", str(file.tile))
     file.load()
     size = (width, height) if is_jpeg else file.size  # A TIFF turns itself upright as it loads.
     image, white = to_rgb(file), white_level(file)
+    if reduced:  # Reducing rounds the sides up, which would shift the picture a little.
+        image = image.resize(image.size, Image.Resampling.BICUBIC, reduced[1])
     # Pillow keeps the upper 8 bits of 16-bit colour, which leaves 4 of a 12-bit photo.
     if deep_colour and (brightest := np.asarray(image).max()) < 16:
         if not brightest:
