@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .backbones.registered import register_backbone
     from .blocks.actionvlad import ActionVLADPool
     from .blocks.cas import CasAttention
     from .blocks.fourier import FourierKernelEncoder
@@ -51,11 +52,13 @@ __all__ = [
     "list_blocks",
     "load_model",
     "register",
+    "register_backbone",
     "swap_classes",
 ]
 
 # Names load on first use, so that listing blocks waits for no torch, and a VLAD pool for no timm.
 _HOMES = {
+    "backbones.registered": ["register_backbone"],
     "blocks.actionvlad": ["ActionVLADPool"],
     "blocks.cas": ["CasAttention"],
     "blocks.fourier": ["FourierKernelEncoder"],

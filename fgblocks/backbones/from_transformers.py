@@ -1,0 +1,187 @@
+"""Vision models in the layout of Hugging Face's transformers, from the Hub or a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from ..spec.errors import suggest
+from .layouts import name_layout, read_config
+from .limits import check_numbers, rehearse
+from .source import BackboneError, Network, Request, Size
+from .trace import Trace
+from .transformers_trunks import MapTrunk, TokenTrunk
+from .weights import adapt_channels, check_fit, first_convolution, warn_if_untrained
+
+try:
+    import transformers
+
+    from .transformers_preprocessing import read_data_config
+except ModuleNotFoundError as error:
+    raise BackboneError(
+        'it needs the library transformers. Install it with: pip install "fgblocks[transformers]"'
+    ) from error
+
+PREFIX = "transformers:"
+TOKEN_MODELS = ("vit", "dinov2", "dinov2_with_registers")
+MAP_MODELS = ("resnet", "regnet", "convnext", "convnextv2")
+# Settings of the library's own feature pyramids, which taps replace.
+_UNUSED_SETTINGS = {"out_features", "out_indices", "stage_names"}
+# What a checkpoint may hold beyond the backbone, or lack.
+_SPARE_KEYS = ("classifier.", "pooler.", "decoder.", "embeddings.mask_token")
+
+
+class TransformersSource:
+    saved_config: dict[str, Any] | None
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.name = request, request.name
+        self.place = request.name.removeprefix(PREFIX)
+        if request.saved is not None and self.name not in request.saved:
+            raise BackboneError("the saved model lacks its config, and so cannot open offline")
+        try:
+            with _quiet():
+                saved = _describe(self.place) if request.saved is None else request.saved[self.name]
+        except BackboneError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise BackboneError(
+                f"it is no folder or repository that can be read: {error}"
+            ) from error
+        self.saved_config, self.data_config = saved, saved["data_config"]
+        self.model_type, self.with_patch_mean = saved["model_type"], saved["with_patch_mean"]
+        self.settings = _settings(self.model_type, saved["settings"])
+        for key in request.options.keys() - self.settings.keys():
+            hint = suggest(key, ["stage", *self.settings])
+            raise BackboneError(f"it has no option {key!r}.{hint}", key)
+        warn_if_untrained(request)
+
+    def candidates(self, size: Size) -> Iterator[dict[str, Any]]:
+        yield self.request.options
+
+    def create(self, options: dict[str, Any], in_chans: int, size: Size) -> Network:
+        try:
+            config = transformers.CONFIG_MAPPING[self.model_type](**self.settings | options)
+        except StrictDataclassError as error:
+            raise BackboneError(f"its config is not valid: {error}") from error
+        # Named here, since a checkpoint could ask for an implementation from the Hub.
+        config._attn_implementation = "sdpa" if self.model_type in TOKEN_MODELS else "eager"
+        model_class = transformers.MODEL_MAPPING[type(config)]
+        # No classifier reads ViT's pooler, and most checkpoints have no weights for it.
+        arguments = {"add_pooling_layer": False} if self.model_type == "vit" else {}
+        with _quiet():
+            rehearse(lambda: model_class(config, **arguments))
+            if self.request.pretrained or self.request.state is not None:
+                model = self._load(model_class, config, arguments)
+            else:
+                model = model_class(config, **arguments)
+        _set_channels(model.train(), in_chans)
+        if self.model_type in MAP_MODELS:
+            return Network(MapTrunk(model), lambda _, x: model(x).pooler_output)
+        return Network(TokenTrunk(model, self.with_patch_mean), partial(_token_pre_logits, model))
+
+    def stages(self, net: Any, run: Trace) -> list[str]:
+        return net.stages()
+
+    def _load(self, model_class: Any, config: Any, arguments: dict[str, Any]) -> nn.Module:
+        if self.request.state is not None:
+            place, arguments = None, {**arguments, "state_dict": dict(self.request.state)}
+        elif Path(self.place).is_dir():
+            place = self.place
+        else:
+            place, _, revision = self.place.partition("@")
+            arguments = {**arguments, "revision": revision or "main"}
+        try:
+            with torch.device("cpu"):
+                model, report = model_class.from_pretrained(
+                    place,
+                    config=config,
+                    dtype=torch.float32,
+                    use_kernels=False,
+                    weights_only=True,
+                    ignore_mismatched_sizes=True,  # so that the report names them
+                    output_loading_info=True,
+                    **arguments,
+                )
+        except (OSError, SafetensorError) as error:
+            raise BackboneError(f"its weights cannot be read: {error}") from error
+        prefix = f"{model.base_model_prefix}."
+        missing, unexpected = (
+            [key for key in report[kind] if not key.removeprefix(prefix).startswith(_SPARE_KEYS)]
+            for kind in ("missing_keys", "unexpected_keys")
+        )
+        check_fit(missing, unexpected, [key for key, *_ in report["mismatched_keys"]])
+        return model.to(torch.get_default_device())
+
+
+def _describe(place: str) -> dict[str, Any]:
+    """All that it takes to build the checkpoint's network offline, as JSON."""
+    config = read_config(place)
+    if "model_type" not in config:
+        raise BackboneError(name_layout(config, place))
+    model_type = config["model_type"]
+    settings = _settings(model_type, config)
+    classifies = "ForImageClassification" in str(config.get("architectures"))
+    return {
+        "model_type": model_type,
+        "settings": settings,
+        "data_config": read_data_config(place, {**settings, "model_type": model_type}),
+        # DINOv2's classifier gets the mean of the patches beside the class token.
+        "with_patch_mean": classifies and model_type.startswith("dinov2"),
+    }
+
+
+def _settings(model_type: str, config: dict[str, Any]) -> dict[str, Any]:
+    """The architecture's own settings. The rest of a config can name code, files and kernels."""
+    if model_type not in TOKEN_MODELS + MAP_MODELS:
+        known = ", ".join(TOKEN_MODELS + MAP_MODELS)
+        raise BackboneError(
+            f"its model_type is {model_type!r}, and fgblocks reads {known}. Use timm's version of "
+            "it, or wrap it and call fgblocks.register_backbone."
+        )
+    defaults = transformers.CONFIG_MAPPING[model_type]().to_dict()
+    unused = transformers.PreTrainedConfig().to_dict().keys() | _UNUSED_SETTINGS
+    settings = {
+        key: config.get(key, list(value) if isinstance(value, tuple) else value)
+        for key, value in defaults.items()
+        if key not in unused and not key.startswith("_")
+    }
+    check_numbers(settings)
+    return settings
+
+
+def _set_channels(model: nn.Module, in_chans: int) -> None:
+    adapt_channels(model, in_chans)
+    first = first_convolution(model)
+    for module in model.modules():
+        if first and hasattr(module, "num_channels"):  # The embeddings check their input by it.
+            module.num_channels = first[1].in_channels  # type: ignore[assignment]
+
+
+def _token_pre_logits(model: Any, trunk: TokenTrunk, x: Tensor) -> Tensor:
+    resized = trunk.is_vit and tuple(x.shape[2:]) != trunk.size
+    output = model(x, interpolate_pos_encoding=True) if resized else model(x)
+    return trunk.forward_head(output.last_hidden_state)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """No progress bars or load reports: what they would say is checked here."""
+    logs = transformers.logging
+    verbosity, earlier_hook = logs.get_verbosity(), logs.set_tqdm_hook(_hidden_bar)
+    logs.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logs.set_verbosity(verbosity)
+        logs.set_tqdm_hook(earlier_hook)
+
+
+def _hidden_bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return factory(*args, **{**kwargs, "disable": True})
