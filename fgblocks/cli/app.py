@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from . import blocks, importing, training, using
+from . import blocks, export, importing, training, using
 from .printing import complain, is_first_process, say
 
 app = typer.Typer(
@@ -91,5 +91,5 @@ _command("train", training.train)
 _command("evaluate", using.evaluate)
 _command("predict", using.predict)
 _command("embed", using.embed)
-_command("export", using.export)
+_command("export", export.export)
 _command("import", importing.import_)
