@@ -16,25 +16,40 @@ if TYPE_CHECKING:
     from .models.build import build_head, build_model
     from .models.calibration import calibrate
     from .models.collate import collate_sets
+    from .models.derive import extend_model, swap_classes
     from .models.importing import Imported, import_checkpoint
-    from .models.load import extend_model, load_model, swap_classes
+    from .models.load import load_model
     from .models.model import Model
     from .models.netvlad_checkpoints import import_netvlad
     from .models.objective import Objective
     from .spec.contract import Context, block
     from .spec.errors import SpecError
+    from .spec.protocols import (
+        Accumulates,
+        Calibrates,
+        CalibrationData,
+        HasAux,
+        HasLoss,
+        HasMetrics,
+    )
     from .spec.registry import list_blocks, register
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulates",
     "ActionVLADPool",
     "BinaryNeuralTree",
+    "Calibrates",
+    "CalibrationData",
     "CasAttention",
     "Context",
     "FourierKernelEncoder",
     "GeMPool",
     "GhostVLADPool",
+    "HasAux",
+    "HasLoss",
+    "HasMetrics",
     "Imported",
     "Model",
     "NetVLADPool",
@@ -72,19 +87,28 @@ _HOMES = {
     "models.collate": ["collate_sets"],
     "models.importing": ["Imported", "import_checkpoint"],
     "models.netvlad_checkpoints": ["import_netvlad"],
-    "models.load": ["extend_model", "load_model", "swap_classes"],
+    "models.derive": ["extend_model", "swap_classes"],
+    "models.load": ["load_model"],
     "models.model": ["Model"],
     "models.objective": ["Objective"],
     "spec.contract": ["Context", "block"],
     "spec.errors": ["SpecError"],
+    "spec.protocols": [
+        "Accumulates",
+        "Calibrates",
+        "CalibrationData",
+        "HasAux",
+        "HasLoss",
+        "HasMetrics",
+    ],
     "spec.registry": ["list_blocks", "register"],
 }
 
 if not TYPE_CHECKING:  # Type checkers would take every misspelt name as valid.
 
     def __getattr__(name: str) -> object:
-        if name == "testing":
-            return import_module(".testing", __name__)
+        if name in ("ops", "testing"):
+            return import_module(f".{name}", __name__)
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(import_module(f".{home}", __name__), name)

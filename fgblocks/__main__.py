@@ -11,7 +11,7 @@ def main() -> None:
     except ModuleNotFoundError as error:
         sys.exit(
             f"Error: {error}. The commands need fgblocks' extra 'cli'; export also needs 'export', "
-            "check 'testing', and embeddings from triples or text 'knowledge'."
+            "check 'testing', clips 'video', and embeddings from triples or text 'knowledge'."
         )
 
 

@@ -42,7 +42,7 @@ class Runtime:
         batch_size: int | None = None,
         workers: int = 0,
     ) -> Self:
-        """`precision="auto"` is bfloat16 where that is fast. Under torchrun, this joins the rest."""
+        """`precision="auto"` is bfloat16 where that is fast. Under torchrun, it joins the rest."""
         if precision not in (*PRECISIONS, "auto"):
             raise ValueError(f"precision must be auto, no, fp16 or bf16, got {precision!r}")
         if not 0 <= workers <= MAX_WORKERS:

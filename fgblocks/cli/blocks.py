@@ -1,6 +1,6 @@
 """The commands about blocks and specs."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -11,7 +11,10 @@ from ..spec.errors import SpecError
 from ..spec.options import parameters
 from ..spec.parser import Term, value_text
 from . import printing
-from .options import InputSize, Spec
+from .options import InChans, InputSize, parse_size
+
+if TYPE_CHECKING:
+    from ..models.recipe import Recipe
 
 
 def list_blocks(
@@ -48,33 +51,51 @@ def _details(entry: registry.Entry) -> list[str]:
 
 
 def show(
-    spec: Spec,
+    spec: Annotated[str, Argument(help='A spec, such as "resnet18+aken", or a saved model.')],
     num_classes: Annotated[int | None, Option(min=1, help="Ends a vector in a classifier.")] = None,
     input_size: InputSize = None,
-    in_chans: Annotated[int, Option(min=1, help="Channels, over all streams.")] = 3,
+    in_chans: InChans = 3,
 ) -> None:
     """Show a model's steps, with their shapes and parameter counts."""
     from ..models.build import build_model
+    from ..models.builder import NoClassesError
+    from ..models.load import is_saved, load_model
     from ..models.model import Model
-    from ..spec.containers import walk
 
     def build(classes: int | None) -> Model:
-        return build_model(spec, num_classes=classes, input_size=input_size, in_chans=in_chans)
+        size = parse_size(input_size)
+        return build_model(spec, num_classes=classes, input_size=size, in_chans=in_chans)
 
-    try:
-        model = build(num_classes)
-    except SpecError as error:
-        if num_classes or "pass num_classes" not in str(error):
-            raise
-        model = build(1000)
-        printing.say("For 1000 classes; --num-classes sets another number.")
+    if is_saved(spec):
+        model = load_model(spec)
+        for name, value in _saved_facts(model.recipe).items():
+            printing.say(f"{name}: {value}")
+    else:
+        try:
+            model = build(num_classes)
+        except NoClassesError:
+            model = build(1000)
+            printing.say("For 1000 classes; --num-classes sets another number.")
     rows = [
-        (path, str(link.takes), str(link.gives), f"{sum(p.numel() for p in step.parameters()):,}")
-        for path, step, link in walk(model.steps)
+        (path, str(s.takes), str(s.gives), f"{sum(p.numel() for p in s.module.parameters()):,}")
+        for path, s in model.named_steps()
     ]
     rows.append(("total", "", "", f"{sum(p.numel() for p in model.parameters()):,}"))
     printing.table(("Step", "Takes", "Gives", "Parameters"), rows, numbers=1)
     printing.say(f"\n{model.recipe.resolved_spec}")
+
+
+def _saved_facts(recipe: "Recipe") -> dict[str, object]:
+    names = recipe.class_names or []
+    facts = {
+        "Spec": recipe.spec,
+        "Classes": ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10),
+        "Preprocessing": ", ".join(f"{k}={v}" for k, v in (recipe.preprocessing or {}).items()),
+        "Calibrated": ", ".join(recipe.calibrated),
+        "Temperature": recipe.temperature if recipe.temperature != 1 else None,
+        "Novelty threshold": recipe.novelty_threshold,
+    }
+    return {name: value for name, value in facts.items() if value not in ("", None)}
 
 
 def check(

@@ -1,28 +1,33 @@
-"""The two ways to build a model from a spec."""
+"""The ways to build a model from a spec."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from numbers import Integral
+from os import PathLike
+from typing import Any
 
 import torch
 
+from ..backbones.loading import BackboneLoader
+from ..graph.chain import Chain, terms_of
+from ..graph.combinator import Site
+from ..graph.step import Step
 from ..spec import registry
-from ..spec.containers import Chain
 from ..spec.contract import Flow
 from ..spec.errors import SpecError
-from ..spec.parser import Terms, parse, unparse
-from .builder import Builder, check
-from .combinators import NOMINAL_MEMBERS, resolved
+from ..spec.parser import Term, Terms, parse, unparse
+from .builder import Builder, check, finish_taps
 from .model import Model
 from .recipe import Recipe
-from .streams import Streams
 
 MAX_SIDE = 4096
 MAX_CHANNELS = 1024
 MAX_CLASSES = 10_000_000
 MAX_INPUT_VALUES = 1 << 27
+# The number of members that shapes are worked out for. A model takes any number.
+NOMINAL_MEMBERS = 2
 
 
 def build_model(
@@ -33,6 +38,8 @@ def build_model(
     input_size: int | tuple[int, int] | None = None,
     in_chans: int = 3,
     class_names: Sequence[str] | None = None,
+    resize: str | None = None,
+    weights: str | PathLike[str] | None = None,
 ) -> Model:
     """Build a backbone and its head, such as `"resnet18(stage=layer3)+netvlad"`.
 
@@ -43,14 +50,19 @@ def build_model(
         input_size: One side, or (H, W). By default the first backbone's own.
         in_chans: Channels of the input, over all streams.
         class_names: Names in label order. They are saved, and imply `num_classes`.
+        resize: How a photo gets that size: "crop", "squash" or "pad". By default as the first
+            backbone was trained.
+        weights: A file of the backbone's weights, to load in place of the pretrained ones.
     """
+    from .preprocessing import with_resize
+
     _check_count("in_chans", in_chans, MAX_CHANNELS)
-    size: Sequence[int] = ()
-    if input_size is not None:
-        size = tuple(input_size) if isinstance(input_size, Sequence) else (input_size, input_size)
-        if len(size) != 2:
-            raise SpecError(f"input_size must be one side or (H, W), got {input_size!r}")
-    return _build(spec, "image", (in_chans, *size), num_classes, class_names, Streams(pretrained))
+    size = () if input_size is None else image_size(input_size)
+    loader = BackboneLoader(pretrained, weights)
+    model = _build(spec, "image", (in_chans, *size), num_classes, class_names, loader)
+    if resize is not None and model.recipe.preprocessing:
+        model.recipe.preprocessing = with_resize(model.recipe.preprocessing, resize)
+    return model
 
 
 def build_head(
@@ -67,23 +79,51 @@ def build_head(
     if not isinstance(shape, Sequence) or not 1 <= len(shape) <= 3:
         raise SpecError(f"shape must be (C, H, W), (N, D) or (D,), without a batch; got {shape!r}")
     kind = ("vector", "set", "map")[len(shape) - 1]
-    return _build(spec, kind, tuple(shape), num_classes, class_names, Streams())
+    return _build(spec, kind, tuple(shape), num_classes, class_names, BackboneLoader())
+
+
+def build_on_stand_in(
+    spec: str, stand_in: Any, takes: Flow, gives: Flow, num_classes: int | None = None
+) -> Model:
+    """A head that may tap, after a `Tappable` module that stands for a backbone."""
+    builder = Builder(num_classes, BackboneLoader())
+    first = Step("backbone", stand_in, Term("backbone"), takes, gives)
+    steps = [first, *_steps_to_scores(builder, parse(spec), Site(gives, stand_in))]
+    finish_taps(steps)
+    resolved = unparse(terms_of(steps[1:]))
+    recipe = Recipe(spec, resolved, takes.kind, list(takes.shape), num_classes, None, None, {})
+    return Model(Chain(steps), recipe)
 
 
 def rebuild(recipe: Recipe) -> Model:
     """An untrained model with the state keys of the one that `recipe` describes."""
-    kind = recipe.input_kind.replace("images", "image")
-    shape, streams = tuple(recipe.input_shape), Streams(offline=True)
+    kind, shape = recipe.input_kind.replace("images", "image"), tuple(recipe.input_shape)
+    loader = BackboneLoader(saved=recipe.backbones)
     model = _build(
-        recipe.resolved_spec, kind, shape, recipe.num_classes, recipe.class_names, streams
+        recipe.resolved_spec, kind, shape, recipe.num_classes, recipe.class_names, loader
     )
     model.recipe = replace(
-        model.recipe,
-        spec=recipe.spec,
-        preprocessing=recipe.preprocessing,
+        recipe,
+        resolved_spec=model.recipe.resolved_spec,
+        blocks=model.recipe.blocks,
         calibrated=list(recipe.calibrated),
     )
     return model
+
+
+def takes_several(spec: str) -> bool:
+    """Whether a sample of this model is a set of photos or a clip."""
+    return _starts_with_each(parse(spec))
+
+
+def image_size(input_size: int | Sequence[int]) -> tuple[int, int]:
+    """(H, W), from one side or from both."""
+    size = tuple(input_size) if isinstance(input_size, Sequence) else (input_size, input_size)
+    if len(size) != 2:
+        raise SpecError(f"input_size must be one side or (H, W), got {input_size!r}")
+    for side in size:
+        _check_count("each side of input_size", side, MAX_SIDE)
+    return int(size[0]), int(size[1])
 
 
 # The dry run reads the autograd graph, whatever mode the caller is in.
@@ -94,42 +134,49 @@ def _build(
     shape: tuple[int, ...],
     num_classes: int | None,
     class_names: Sequence[str] | None,
-    streams: Streams,
+    loader: BackboneLoader,
 ) -> Model:
     terms = parse(spec)
     num_classes, names = _classes(num_classes, class_names)
     images = kind == "image"
-    check(terms, images, streams)
-    if images and len(shape) == 1:
-        shape = (*shape, *streams.first_data_config()["input_size"][1:])
-    shape = _checked_shape(shape, images)
+    check(terms, loader if images else None)
+    if images:
+        shape = (shape[0], *image_size(shape[1:] or loader.default_size()))
+    shape = _checked_shape(shape)
     several = images and _starts_with_each(terms)
     flow = Flow("images", (NOMINAL_MEMBERS, *shape)) if several else Flow(kind, shape)
 
-    builder = Builder(num_classes, streams)
-    steps = builder.steps(terms, flow)
-    last = steps[-1][2].gives
-    if num_classes is not None and last.kind == "vector":
-        steps += builder.steps(parse("fgblocks:classifier"), last)
-    elif num_classes is not None and last.kind != "scores":
-        raise terms[-1].error(
-            f"num_classes needs a chain that ends in a vector or scores, but this gives a {last}. "
-            "Add a pool such as +avg."
-        )
-    resolved_spec = unparse(resolved(steps))
+    builder = Builder(num_classes, loader)
+    steps = _steps_to_scores(builder, terms, Site(flow))
+    resolved = unparse(terms_of(steps))
     try:
-        parse(resolved_spec)
+        parse(resolved)
     except SpecError as error:
         raise SpecError(f"with its defaults written out, this spec is too big: {error}") from None
     blocks = {
         name: {"distribution": entry.distribution, "version": registry.version(entry.distribution)}
         for name, entry in builder.entries.items()
     }
-    preprocessing = streams.preprocessing(shape) if images else None
+    preprocessing = loader.preprocessing(shape) if images else None
     recipe = Recipe(
-        spec, resolved_spec, flow.kind, list(shape), num_classes, names, preprocessing, blocks
+        spec, resolved, flow.kind, list(shape), num_classes, names, preprocessing, blocks
     )
+    recipe.backbones = loader.saved_configs
     return Model(Chain(steps), recipe)
+
+
+def _steps_to_scores(builder: Builder, terms: Terms, site: Site) -> list[Step]:
+    """The steps of `terms`, with a classifier after them if the classes call for one."""
+    steps = builder.steps(terms, site)
+    last = steps[-1].gives
+    if builder.num_classes is None or last.kind == "scores":
+        return steps
+    if last.kind != "vector":
+        raise terms[-1].error(
+            f"num_classes needs a chain that ends in a vector or scores, but this gives a {last}. "
+            "Add a pool such as +avg."
+        )
+    return steps + builder.steps(parse("fgblocks:classifier"), Site(last))
 
 
 def _starts_with_each(terms: Terms) -> bool:
@@ -142,9 +189,7 @@ def _check_count(name: str, value: object, most: int) -> None:
         raise SpecError(f"{name} must be an integer from 1 to {most:,}, got {value!r}")
 
 
-def _checked_shape(shape: tuple[int, ...], images: bool) -> tuple[int, ...]:
-    for side in shape[1:] if images else ():
-        _check_count("each side of input_size", side, MAX_SIDE)
+def _checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     for length in shape:
         _check_count("each entry of shape", length, MAX_INPUT_VALUES)
     shape = tuple(map(int, shape))

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..backbones.loading import BackboneLoader
 from ..backbones.trace import dry_run
+from ..blocks.tap import Tap
+from ..catalog import taps
+from ..graph.chain import Chain, features_read, is_backbone, steps_of
+from ..graph.combinator import Site
+from ..graph.combinators import build_combinator, combinator_options, is_combinator
+from ..graph.step import MAP, Step
 from ..spec import registry
-from ..spec.containers import Chain, Link, links
 from ..spec.contract import AXES, Context, Flow, declaration
 from ..spec.errors import SpecError
 from ..spec.options import bind
 from ..spec.parser import MAX_DEPTH, Term, Terms, expressible, parse
-from . import combinators
-from .combinators import Step
-from .streams import Streams
 
 _WAYS_OUT = {
     ("map", "vector"): "Pool it first, as with avg, gem or netvlad.",
@@ -31,70 +35,102 @@ class DryRunError(SpecError):
     """A block accepted its input when it was made, and then failed on it."""
 
 
-def check(terms: Terms, fed_images: bool, streams: Streams) -> None:
-    """Refuse unknown names and bad options before anything is allocated or downloaded."""
-    for position, term in enumerate(terms):
-        images = fed_images and position == 0
-        if term.chains or term.name in registry.COMBINATORS:
-            combinators.options(term)
+class NoClassesError(SpecError):
+    """A block gives scores, but the number of classes is not known."""
+
+
+class NoBackboneError(SpecError):
+    """A tap stands where no backbone feeds it."""
+
+
+def check(terms: Terms, loader: BackboneLoader | None = None) -> None:
+    """Refuse unknown names and bad options before anything is allocated or downloaded.
+
+    With a `loader`, the chain is fed images, and so starts with backbones.
+    """
+    for term in terms:
+        if is_combinator(term):
+            combinator_options(term)
             for chain in term.chains:
-                check(chain, images, streams)
-        elif images:
-            streams.source(term)
+                check(chain, loader)
+        elif loader:
+            loader.find(term)
         else:
             bind(registry.resolve(term)[1], term)
+        loader = None
 
 
 class Builder:
-    def __init__(self, num_classes: int | None, streams: Streams) -> None:
-        self.num_classes, self.streams = num_classes, streams
+    def __init__(self, num_classes: int | None, loader: BackboneLoader) -> None:
+        self.num_classes, self.loader = num_classes, loader
         self.entries: dict[str, registry.Entry] = {}
         self._depth = 0
 
-    def steps(self, terms: Terms, flow: Flow) -> list[Step]:
+    def steps(self, terms: Terms, site: Site) -> list[Step]:
         steps: list[Step] = []
         for term in terms:
-            if term.chains or term.name in registry.COMBINATORS:
-                steps.append(combinators.build(term, flow, self.steps, self.streams))
-            elif flow.kind == "image":
-                steps.append(self.streams.backbone(term, flow))
-            elif flow.kind == "images":
-                raise term.error(f"{term.name} is fed several images; wrap it in each(...)")
-            else:
-                steps.extend(self._block(term, flow))
-            flow = steps[-1][2].gives
+            steps += self._term(term, site)
+            backbone = steps[-1].module if is_backbone(steps[-1]) else None
+            site = Site(steps[-1].gives, backbone, site.first_channel)
+        if is_backbone(steps[0]):
+            finish_taps(steps)
         return steps
 
-    def _block(self, term: Term, given: Flow) -> list[Step]:
+    def _term(self, term: Term, site: Site) -> list[Step]:
+        if is_combinator(term):
+            return [build_combinator(term, site, self.steps)]
+        if site.flow.kind == "images":
+            raise term.error(f"{term.name} is fed several images; wrap it in each(...)")
+        if site.flow.kind == "image":
+            module, resolved, shape = self.loader.build(term, site.flow, site.first_channel)
+            return [Step("backbone", module, resolved, site.flow, Flow("map", tuple(shape)))]
+        return self._block(term, site)
+
+    def _block(self, term: Term, site: Site) -> list[Step]:
         entry, factory = registry.resolve(term)
         declared = declaration(factory)
         assert declared is not None
         options = bind(factory, term)
-        flow = given.as_set() if declared.takes == "set" else given
+        if factory in (taps.tap, taps.cls, taps.pooled) and site.backbone is None:
+            message = f"{term.name} reads a backbone's own features, so it must come right after "
+            message += f"one, or open a branch that does, as in resnet18+concat({term.name}...,gem)"
+            raise NoBackboneError(*term.error(message).args)
+        flow = site.flow.as_set() if declared.takes == "set" else site.flow
         if flow.kind != declared.takes:
             way_out = _WAYS_OUT.get((flow.kind, declared.takes), "Scores end a chain.")
             raise term.error(f"{term.name} takes a {declared.takes} but is fed a {flow}. {way_out}")
         if declared.gives == "scores" and self.num_classes is None:
-            raise term.error(f"{term.name} gives class scores, so pass num_classes when you build")
-        module = self._make(term, factory, flow, options)
-        gives = _probe(term, module, flow, declared.gives)
+            message = f"{term.name} gives class scores, so pass num_classes when you build"
+            raise NoClassesError(*term.error(message).args)
+        module = self._make(term, factory, flow, site, options)
+        if type(module) is Chain and steps_of(module)[-1].gives.kind == declared.gives:
+            # A preset leaves no trace, so that its expansion builds the same state keys.
+            return [replace(step, name=_step_name(step.term)) for step in steps_of(module)]
+
+        reads = MAP
+        if isinstance(module, Tap):
+            reads, shape = _tap(term, module, site)
+            gives = Flow(declared.gives, shape)
+        else:
+            gives = _probe(term, module, flow, declared.gives)
         if gives.kind == "scores" and gives.dim != self.num_classes:
             raise term.error(f"{term.name} gives {gives.dim} scores for {self.num_classes} classes")
-        if type(module) is Chain and links(module)[-1].gives.kind == declared.gives:
-            # A preset leaves no trace, so that its expansion builds the same state keys.
-            pairs = zip(module.children(), links(module), strict=True)
-            return [(combinators.step_name(link.term), child, link) for child, link in pairs]
         self.entries[entry.qualified] = entry
         written = {key: value for key, value in options.items() if expressible(value)}
         resolved = Term(entry.qualified, (), written)
-        return [(combinators.step_name(resolved), module, Link(resolved, flow, gives))]
+        return [Step(_step_name(resolved), module, resolved, flow, gives, reads)]
 
     def _make(
-        self, term: Term, factory: Callable[..., Any], flow: Flow, options: dict[str, Any]
+        self,
+        term: Term,
+        factory: Callable[..., Any],
+        flow: Flow,
+        site: Site,
+        options: dict[str, Any],
     ) -> nn.Module:
         def build(spec: str) -> Chain:
             with self._nested(term):
-                return Chain(self.steps(parse(spec), flow))
+                return Chain(self.steps(parse(spec), site))
 
         try:
             module = factory(
@@ -120,7 +156,31 @@ class Builder:
             self._depth -= 1
 
 
+def finish_taps(steps: list[Step]) -> None:
+    """Tell the backbone that starts `steps` whether anything reads its own map."""
+    steps[0].module.finish(len(steps) == 1 or MAP in features_read(steps[1]))
+
+
+def _step_name(term: Term) -> str:
+    return term.name.rpartition(":")[2]
+
+
+def _tap(term: Term, tap: Tap, site: Site) -> tuple[str, tuple[int, ...]]:
+    assert site.backbone is not None
+    try:
+        key, shape = site.backbone.add_tap(tap.kind, tap.stage, tap.norm)
+    except ValueError as error:
+        raise term.error(f"{term.name}: {error}", "stage") from error
+    return key, tuple(shape)
+
+
 def _probe(term: Term, module: nn.Module, flow: Flow, kind: str) -> Flow:
+    if any(isinstance(inner, Tap) for inner in module.modules()):
+        message = (
+            f"{term.name} uses tap, cls or pooled, so its factory must return what ctx.build "
+            f"gives, and that chain must end in a {kind}; put other modules in blocks of their own"
+        )
+        raise DryRunError(*term.error(message).args)
     try:
         with dry_run(module), torch.no_grad():
             y = module(torch.rand(2, *flow.shape))

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
+from ..files import writing
 from .recipe import Recipe
 
-FORMAT = 1
+FORMAT = 2
+_SINCE_FORMAT_2 = ("backbones", "temperature", "novelty_threshold")
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 MAX_CONFIG_BYTES = 256 << 20
 # The earlier weights keep this name until the new config is in place.
@@ -25,8 +27,7 @@ _WAY_OUT = "Restore the folder from a copy, or save the model again."
 class Checkpoint:
     recipe: Recipe
     state: dict[str, Tensor]
-    # A file that fails its checksum. It is reported last, since other errors say more.
-    altered: Path | None
+    altered: Path | None  # a file that fails its checksum
 
 
 def damaged(path: Path, cause: str) -> ValueError:
@@ -37,32 +38,35 @@ def write_checkpoint(
     folder: str | os.PathLike[str], recipe: Recipe, state: dict[str, Tensor]
 ) -> None:
     folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    new_weights, new_config = folder / f".{WEIGHTS}.new", folder / f".{CONFIG}.new"
     # Copies, since safetensors refuses tensors that share memory.
-    tensors = {
-        key.replace("._orig_mod.", "."): value.detach().cpu().contiguous().clone()
-        for key, value in state.items()
-    }
+    tensors = {key: value.contiguous().clone() for key, value in plain_state(state).items()}
+    weights = save(tensors, metadata={"format": "pt"})
+    config = {"format": FORMAT, **asdict(recipe)}
+    config["weights_sha256"] = hashlib.sha256(weights).hexdigest()
+    config["config_sha256"] = _config_digest(config)
     _settle(folder)
     try:
-        save_file(tensors, new_weights, metadata={"format": "pt"})
-        config = {"format": FORMAT, **asdict(recipe), "weights_sha256": _file_digest(new_weights)}
-        config["config_sha256"] = _config_digest(config)
-        new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        new_weights.chmod(new_config.stat().st_mode)  # safetensors ignores the umask
-        for path in (new_weights, new_config):
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        if (folder / WEIGHTS).exists():
-            os.replace(folder / WEIGHTS, folder / _EARLIER)
-        os.replace(new_weights, folder / WEIGHTS)
-        os.replace(new_config, folder / CONFIG)  # This one rename commits the save.
+        # The config is renamed last, and that one rename commits the save.
+        with writing(folder / CONFIG) as new_config:
+            new_config.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            with writing(folder / WEIGHTS) as new_weights:
+                new_weights.write_bytes(weights)
+                if (folder / WEIGHTS).exists():
+                    os.replace(folder / WEIGHTS, folder / _EARLIER)
         (folder / _EARLIER).unlink(missing_ok=True)
     finally:
-        new_weights.unlink(missing_ok=True)
-        new_config.unlink(missing_ok=True)
         _settle(folder)
+
+
+def plain_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """On the CPU, and under the keys that it has when no part of the model is compiled."""
+    return {key.replace("._orig_mod.", "."): value.detach().cpu() for key, value in state.items()}
+
+
+def check_free(folder: Path, overwrite: bool) -> None:
+    """Refuse a folder where a save would replace files, unless the user has asked for that."""
+    if not overwrite and any((folder / name).exists() for name in (CONFIG, WEIGHTS)):
+        raise ValueError(f"{folder} already holds a model; --overwrite replaces it")
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -79,7 +83,12 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         altered = folder / CONFIG
     elif _file_digest(weights) != config["weights_sha256"]:
         altered = weights
-    return Checkpoint(Recipe(**{f.name: config[f.name] for f in fields(Recipe)}), state, altered)
+    recipe = Recipe(**{key: config[key] for key in _recipe_keys(config["format"])})
+    return Checkpoint(recipe, state, altered)
+
+
+def _recipe_keys(version: int) -> list[str]:
+    return [f.name for f in fields(Recipe) if version >= 2 or f.name not in _SINCE_FORMAT_2]
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -97,14 +106,15 @@ def _read_config(path: Path) -> dict[str, Any]:
     if type(found) is not int or found < 1:
         raise ValueError(
             f"{path} has no format number, so fgblocks did not save it. "
-            "A timm checkpoint serves as a backbone, under 'hf-hub:' or 'local-dir:' in a spec."
+            "A timm checkpoint serves as a backbone in a spec, under 'hf-hub:' or 'local-dir:', "
+            "and one of the transformers library under 'transformers:'."
         )
     if found > FORMAT:
         raise ValueError(
             f"{path} has the newer format {found}, and this fgblocks reads up to format {FORMAT}. "
             "Upgrade fgblocks."
         )
-    keys = [f.name for f in fields(Recipe)] + ["weights_sha256", "config_sha256"]
+    keys = [*_recipe_keys(found), "weights_sha256", "config_sha256"]
     if missing := [key for key in keys if key not in config]:
         raise damaged(path, f"it lacks {', '.join(missing)}")
     return config

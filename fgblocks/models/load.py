@@ -1,17 +1,19 @@
-"""Open a saved model, and derive a model from another."""
+"""Open a saved model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..backbones.loading import BackboneLoader
+from ..spec.errors import SpecError
 from ..spec.parser import parse
 from .build import rebuild
-from .checkpoint import CONFIG, WEIGHTS, damaged, read_checkpoint
+from .builder import check
+from .checkpoint import CONFIG, WEIGHTS, Checkpoint, damaged, read_checkpoint
 from .model import Model
 from .recipe import Recipe
 
@@ -23,70 +25,50 @@ def load_model(source: str | PathLike[str]) -> Model:
     """
     folder = _download(source) if str(source).startswith("hf-hub:") else Path(source)
     saved = read_checkpoint(folder)
-    try:
-        model = _unseeded_rebuild(saved.recipe)
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        if saved.altered == folder / CONFIG:
-            raise damaged(saved.altered, str(error)) from error
-        raise
-    expected = model.state_dict()
-    if found := difference(expected, saved.state):
-        if saved.altered:
-            raise damaged(saved.altered, found)
+    if saved.altered:
+        raise damaged(
+            saved.altered, _what_was_altered(saved) or "its checksum is not the saved one"
+        )
+    model = unseeded_rebuild(saved.recipe)
+    if found := difference(model.state_dict(), saved.state):
         versions = {b["distribution"]: b["version"] for b in saved.recipe.blocks.values()}
         raise ValueError(
             f"the weights in {folder} do not fit the installed blocks and backbones: {found}. "
             f"Install the versions that saved them: {versions}"
         )
-    if saved.altered:
-        raise damaged(saved.altered, "its checksum differs from the saved one")
-    _adopt(model, saved.state)
+    adopt_state(model, saved.state)
+    # Blocks may have gained options since, which must not change the model's fingerprint.
+    model.recipe.resolved_spec = saved.recipe.resolved_spec
     return model.eval()
 
 
-def extend_model(model: Model, spec: str) -> Model:
-    """A copy of `model` with more blocks at its end, such as `"whiten(dim=256)"`."""
-    parse(spec)
-    recipe = model.recipe
-    longer = replace(
-        recipe, spec=f"{recipe.spec}+{spec}", resolved_spec=f"{recipe.resolved_spec}+{spec}"
-    )
-    return _copy_into(rebuild(longer), model, model.state_dict())
+def is_saved(name: str) -> bool:
+    """Whether `name` is the folder of a saved model, and so no spec."""
+    return os.path.isfile(os.path.join(name, CONFIG))
 
 
-def swap_classes(model: Model, class_names: Sequence[str], class_embeddings: Any) -> Model:
-    """A copy of `model` that scores other classes from their embeddings: zero-shot prediction."""
-    heads = {path: block for path, block, link in model.blocks() if link.gives.kind == "scores"}
-    if not heads or not all(hasattr(head, "set_embeddings") for head in heads.values()):
-        raise ValueError(
-            f"{model.spec!r} does not score classes by their embeddings; end it in semantic"
-        )
-    names = list(class_names)
-    other = _unseeded_rebuild(replace(model.recipe, num_classes=len(names), class_names=names))
-    shapes = {key: value.shape for key, value in other.state_dict().items()}
-    _copy_into(other, model, {k: v for k, v in model.state_dict().items() if v.shape == shapes[k]})
-    for path, block, _ in other.blocks():
-        if path in heads:
-            block.set_embeddings(class_embeddings, names)
-    other.recipe.calibrated = sorted({*other.recipe.calibrated, *heads})
-    return other
+def _what_was_altered(saved: Checkpoint) -> str:
+    """The cause, as far as it can be found without allocating what the config asks for."""
+    recipe = saved.recipe
+    try:
+        if recipe.input_kind in ("image", "images"):
+            check(parse(recipe.resolved_spec), BackboneLoader(saved=recipe.backbones))
+            return ""
+        with torch.device("meta"):
+            return difference(unseeded_rebuild(recipe).state_dict(), saved.state)
+    except SpecError as error:
+        return str(error).partition("\n")[0].removesuffix(".")
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return ""
 
 
-def _unseeded_rebuild(recipe: Recipe) -> Model:
+def unseeded_rebuild(recipe: Recipe) -> Model:
     # Its initial weights are all overwritten, so drawing them must not move the caller's stream.
     with torch.random.fork_rng(devices=[]):
         return rebuild(recipe)
 
 
-def _copy_into(copy: Model, model: Model, state: Mapping[str, Tensor]) -> Model:
-    _adopt(copy, state)
-    for name, parameter in model.named_parameters():
-        copy.get_parameter(name).requires_grad_(parameter.requires_grad)
-    device = next((value.device for value in state.values()), None)
-    return copy.to(device).train(model.training)
-
-
-def _adopt(model: Model, state: Mapping[str, Tensor]) -> None:
+def adopt_state(model: Model, state: Mapping[str, Tensor]) -> None:
     """Load `state` in its own precision."""
     dtypes = {value.dtype for value in state.values() if value.is_floating_point()}
     if len(dtypes) == 1:

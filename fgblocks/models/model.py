@@ -1,57 +1,99 @@
 """The module that `build_model`, `build_head` and `load_model` return."""
 
-from collections.abc import Callable, Iterable, Iterator
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from ..graph.chain import Chain, Container, Features, is_backbone, steps_of, walk
+from ..graph.chunks import Chunk, pool_chunks, pools_across_members
+from ..graph.record import Pass
+from ..graph.step import Step
 from ..ops.sets import check_mask
-from ..spec.containers import Call, Chain, Container, Link, links, plain_call, walk
 from ..spec.contract import AXES
-from .checkpoint import write_checkpoint
-from .chunks import pool_chunks
+from .checkpoint import plain_state, write_checkpoint
 from .recipe import Recipe
+from .tuning import Tunable
 
 
-class Model(nn.Module):
+class Model(Tunable):
     """Named steps, as in `model.steps.netvlad`, and the recipe that built them."""
 
     def __init__(self, steps: Chain, recipe: Recipe) -> None:
         super().__init__()
         self.steps, self.recipe = steps, recipe
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, record: Pass | None = None
+    ) -> Tensor:
         """`mask` is (B, T) for several images or (B, N) for a set; True means valid."""
-        return self.run(x, mask, plain_call)
+        self._check_input(x, mask)
+        return self._tempered(self.steps(x, mask=mask, record=record))
+
+    def embed(self, x: Tensor, mask: Tensor | None = None, *, record: Pass | None = None) -> Tensor:
+        """The vector before the scores, (B, D). For a model without scores, its output."""
+        self._check_input(x, mask)
+        return self.steps(x, mask=mask, record=record, stop=self._embedding_stop())
+
+    def forward_features(self, x: Tensor) -> Features:
+        """The backbone's map or, if the head taps it, a dict of all that the head reads."""
+        self._only_backbone()
+        self._check_input(x, None)
+        return self.steps(x, stop=1)
+
+    def forward_head(self, x: Features, pre_logits: bool = False) -> Tensor:
+        """The output, or with `pre_logits` the embedding, from what `forward_features` gave."""
+        self._only_backbone()
+        if pre_logits:
+            return self.steps(x, start=1, stop=self._embedding_stop())
+        return self._tempered(self.steps(x, start=1))
 
     def forward_aux(
         self, x: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The output, and what the blocks expose beside it under `step.name`."""
-        extras: dict[str, Tensor] = {}
+        record = self.record(x, mask)
+        named = {f"{path}.{k}": v for path, aux in record.aux.items() for k, v in aux.items()}
+        return record.output, named
 
-        def call(path: str, block: Any, x: Tensor, mask: Tensor | None) -> Tensor:
-            y, aux = call_with_aux(block, x, mask)
-            extras.update({f"{path}.{name}": value for name, value in aux.items()})
-            return y
-
-        return self.run(x, mask, call), extras
-
-    def forward_chunks(self, chunks: Iterable[Tensor | tuple[Tensor, Tensor | None]]) -> Tensor:
+    def forward_chunks(self, chunks: Iterable[Chunk]) -> Tensor:
         """The output for one long clip or set that arrives in chunks, in constant memory.
 
         Each chunk is `x` or `(x, mask)`. For inference: it needs eval mode and gives no gradients.
         """
-        if self.training or self.recipe.input_kind not in ("images", "set"):
-            raise ValueError(
-                "forward_chunks needs a model of several images or a set, in eval mode"
-            )
-        return pool_chunks(self.steps, self.run, chunks)
+        return self._by_chunks(self, chunks)
 
-    def run(self, x: Tensor, mask: Tensor | None, call: Call) -> Tensor:
-        self._check_input(x, mask)
-        return self.steps.run(x, mask, call, "")[0]
+    def embed_chunks(self, chunks: Iterable[Chunk]) -> Tensor:
+        return self._by_chunks(self.embed, chunks)
+
+    def record(self, x: Tensor, mask: Tensor | None = None) -> Pass:
+        """Run the model, and keep every step's output and aux."""
+        record = Pass([path for path, _ in self.named_steps()])
+        record.output = self(x, mask, record=record)
+        return record
+
+    def metrics(self, record: Pass, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The blocks' own measures, (B,) each. A name that is taken gets its step's path."""
+        found: dict[str, Tensor] = {}
+        for path, step in self.blocks():
+            if step.has_metrics:
+                own = step.module.metrics(record.outputs[path], record.aux.get(path, {}), targets)
+                found |= {f"{path}.{k}" if k in found else k: v for k, v in own.items()}
+        return found
+
+    @property
+    def pools_by_chunks(self) -> bool:
+        pools = pools_across_members(self.steps).values()
+        several = self.recipe.input_kind in ("images", "set")
+        return several and bool(pools) and all(step.accumulates for step in pools)
+
+    @property
+    def has_metrics(self) -> bool:
+        return any(step.has_metrics for _, step in self.blocks())
 
     @property
     def spec(self) -> str:
@@ -68,7 +110,17 @@ class Model(nn.Module):
     @property
     def output_shape(self) -> tuple[int, ...]:
         """The output's shape without the batch, at the size the model was built for."""
-        return links(self.steps)[-1].gives.shape
+        return steps_of(self.steps)[-1].gives.shape
+
+    @property
+    def output_kind(self) -> str:
+        return steps_of(self.steps)[-1].gives.kind
+
+    @property
+    def num_features(self) -> int:
+        """As in timm: the channels of the first backbone's map, or a bare head's input width."""
+        inputs = (step.gives for _, step in self.named_steps() if is_backbone(step))
+        return next(inputs, steps_of(self.steps)[0].takes).dim
 
     @property
     def pretrained_cfg(self) -> dict[str, Any]:
@@ -80,84 +132,74 @@ class Model(nn.Module):
         self, is_training: bool = False, **options: Any
     ) -> Callable[[Any], Tensor]:
         """timm's transform from a PIL image to this model's input; `options` go to timm."""
-        from timm.data import create_transform
+        from .preprocessing import create_transform
 
         if not self.pretrained_cfg:
             raise ValueError("a head has no backbone, and so no preprocessing")
-        return create_transform(**{**self.pretrained_cfg, "is_training": is_training, **options})
+        return create_transform(self.pretrained_cfg, is_training, **options)
 
-    def freeze_backbone(self, frozen: bool = True, *, keep_statistics: bool = False) -> None:
-        """Stop, or with False resume, the training of backbone weights and BatchNorm statistics.
+    def get_classifier(self) -> nn.Module:
+        """The step that gives the scores; as in timm, an identity if there is none."""
+        return steps_of(self.steps)[-1].module if self.output_kind == "scores" else nn.Identity()
 
-        With `keep_statistics`, only the weights resume: the head then goes on from the features
-        that it was calibrated and trained on.
+    def reset_classifier(self, num_classes: int, class_names: Sequence[str] | None = None) -> None:
+        """Start the scores anew for other classes. With 0, the model becomes an embedder."""
+        from .derive import replace_scorer
 
-        Wrap the objective in DistributedDataParallel anew after each call.
-        """
-        for _, backbone in self.backbones():
-            backbone.keep_statistics = keep_statistics
-            backbone.requires_grad_(not frozen).train(self.training)
-            backbone.zero_grad()  # An optimiser would go on applying an old gradient.
-
-    def param_groups(
-        self, lr: float, *, backbone_lr: float | None = None, weight_decay: float = 0.0
-    ) -> list[dict[str, Any]]:
-        """Optimiser groups named `head`, `backbone` and, for biases and norms, `..._no_decay`.
-
-        Frozen parameters are included, so that one optimiser outlives an unfreezing.
-        """
-        in_backbone = {id(p) for _, backbone in self.backbones() for p in backbone.parameters()}
-        exempt, groups = self.no_weight_decay(), dict[str, dict[str, Any]]()
-        for name, parameter in self.named_parameters():
-            part = "backbone" if id(parameter) in in_backbone else "head"
-            decays = parameter.ndim > 1 and name not in exempt
-            group = {
-                "name": part if decays else f"{part}_no_decay",
-                "params": [],
-                "lr": backbone_lr if part == "backbone" and backbone_lr is not None else lr,
-                "weight_decay": weight_decay if decays else 0.0,
-            }
-            groups.setdefault(str(group["name"]), group)["params"].append(parameter)
-        return list(groups.values())
-
-    def no_weight_decay(self) -> set[str]:
-        """The backbones' exemptions from weight decay, under this model's parameter names."""
-        return {
-            f"steps.{path}.net.{name}"
-            for path, backbone in self.backbones()
-            for name in getattr(backbone.net, "no_weight_decay", set)()
-        }
-
-    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
-        """The depth of each parameter, for timm's layer-wise decay. The head is deepest."""
-        from timm.models import group_parameters
-
-        depths: dict[str, int] = {}
-        for path, backbone in self.backbones():
-            net = backbone.net
-            matcher = net.group_matcher(coarse=coarse) if hasattr(net, "group_matcher") else {}
-            for name, depth in group_parameters(net, matcher, reverse=True).items():
-                depths[f"steps.{path}.net.{name}"] = depth
-        head = max(depths.values(), default=-1) + 1
-        return lambda name: depths.get(name, head)
+        replace_scorer(self, num_classes, class_names)
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Write `config.json` and `model.safetensors`. A failed save keeps the earlier one."""
         write_checkpoint(folder, self.recipe, self.state_dict())
 
-    def blocks(self) -> Iterator[tuple[str, Any, Link]]:
+    def fingerprint(self) -> str:
+        """A hash of all that decides the output for a photo: steps, preprocessing and weights."""
+        facts = [self.recipe.resolved_spec, self.recipe.preprocessing]
+        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+        for value in plain_state(self.state_dict()).values():
+            digest.update(value.flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def named_steps(self) -> Iterator[tuple[str, Step]]:
+        return walk(self.steps)
+
+    def blocks(self) -> Iterator[tuple[str, Step]]:
         """The steps that are neither containers nor backbones, in running order."""
-        for path, step, link in walk(self.steps):
-            if not isinstance(step, Container) and link.takes.kind != "image":
-                yield path, step, link
+        for path, step in self.named_steps():
+            if not isinstance(step.module, Container) and not is_backbone(step):
+                yield path, step
 
     def backbones(self) -> Iterator[tuple[str, Any]]:
-        for path, step, link in walk(self.steps):
-            if not isinstance(step, Container) and link.takes.kind == "image":
-                yield path, step
+        return ((path, step.module) for path, step in self.named_steps() if is_backbone(step))
 
     def extra_repr(self) -> str:
         return self.spec
+
+    def _tempered(self, output: Tensor) -> Tensor:
+        return output if self.recipe.temperature == 1 else output / self.recipe.temperature
+
+    def _embedding_stop(self) -> int | None:
+        """Where the chain stops to give the embedding."""
+        last = steps_of(self.steps)[-1]
+        if last.gives.kind == "vector":
+            return None
+        if last.gives.kind != "scores" or last.takes.kind != "vector":
+            raise ValueError(f"{self.spec!r} has no single vector to give as a descriptor")
+        return -1
+
+    def _only_backbone(self) -> None:
+        if not is_backbone(steps_of(self.steps)[0]):
+            raise ValueError(
+                f"{self.spec!r} does not start with one backbone, so it has no single place "
+                "where the features end and the head begins"
+            )
+
+    def _by_chunks(self, run: Callable[..., Tensor], chunks: Iterable[Chunk]) -> Tensor:
+        if self.training or self.recipe.input_kind not in ("images", "set"):
+            raise ValueError(
+                "forward_chunks needs a model of several images or a set, in eval mode"
+            )
+        return pool_chunks(self.steps, run, chunks)
 
     def _check_input(self, x: Tensor, mask: Tensor | None) -> None:
         kind, shape = self.recipe.input_kind, self.recipe.input_shape
@@ -179,17 +221,3 @@ class Model(nn.Module):
                     "masks go with each(...) or with a head built for a set"
                 )
             check_mask(mask, x)
-
-
-def call_with_aux(block: Any, x: Tensor, mask: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
-    if not hasattr(block, "forward_aux"):
-        return plain_call("", block, x, mask), {}
-    return block.forward_aux(x) if mask is None else block.forward_aux(x, mask=mask)
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    """`module` without its `torch.compile` and data-parallel wrappers."""
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrap(module.module)
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else unwrap(inner)

@@ -17,3 +17,7 @@ class Recipe:
     preprocessing: dict[str, Any] | None
     blocks: dict[str, dict[str, str | None]]  # qualified name -> distribution and version
     calibrated: list[str] = field(default_factory=list)  # paths of steps
+    # Since format 2. The defaults are what a model of format 1 means.
+    backbones: dict[str, Any] = field(default_factory=dict)  # what their libraries need offline
+    temperature: float = 1.0  # divides the scores
+    novelty_threshold: float | None = None  # a photo whose novelty is larger counts as unknown

@@ -1,1 +1,1 @@
-"""The spec language, the block contract, the registry and the containers."""
+"""The spec language, the block contract and the registry."""

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.build import build_head
-from ..models.builder import DryRunError
+from ..models.build import build_head, build_on_stand_in
+from ..models.builder import DryRunError, NoBackboneError
 from ..models.model import Model
 from ..models.objective import Objective
+from ..spec.contract import Flow
 from ..spec.errors import SpecError
+from .stand_in import StandInBackbone
 
 CLASSES = 3
 Targets = Callable[[int], Mapping[str, Any]]
@@ -62,7 +64,7 @@ class Case:
     def build(self, dtype: torch.dtype = torch.float32) -> Model:
         """The block in eval mode, as if a little trained: initial zeros can hide a fault."""
         seed_everything(self.seed)
-        model = self._build()
+        model = self.untouched()
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.requires_grad:
@@ -107,10 +109,11 @@ class Case:
         assert leaf.grad is not None
         return leaf.grad
 
-    def _build(self) -> Model:
+    def untouched(self) -> Model:
+        """The block as its factory makes it."""
         for classes in (None, CLASSES):  # With classes, a vector would get a classifier.
             try:
-                return build_head(self.spec, self.shape, num_classes=classes)
+                return self._build(classes)
             except DryRunError:
                 raise
             except SpecError as error:
@@ -120,6 +123,15 @@ class Case:
                 if classes:
                     raise
         raise AssertionError("unreachable")
+
+    def _build(self, classes: int | None) -> Model:
+        try:
+            return build_head(self.spec, self.shape, num_classes=classes)
+        except NoBackboneError:
+            if len(self.shape) != 3:
+                raise
+        flow = Flow("map", self.shape)
+        return build_on_stand_in(self.spec, StandInBackbone(self.shape), flow, flow, classes)
 
 
 def parameters(model: Model) -> list[tuple[str, Tensor]]:

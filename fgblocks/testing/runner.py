@@ -12,13 +12,13 @@ import torch
 from hypothesis import strategies as st
 
 from ..models import builder
-from ..models.streams import Streams
+from ..models.build import build_head
 from ..spec import registry
 from ..spec.contract import declaration
 from ..spec.errors import suggest
 from ..spec.parser import Terms, parse
 from . import gradients, members, state, values
-from .case import Case, Check, Targets, Unsuitable
+from .case import CLASSES, Case, Check, Targets, Unsuitable
 
 Reasons = Mapping[str, str]
 
@@ -174,8 +174,19 @@ def run_check(
 
 def _input_kind(spec: str) -> str:
     terms = parse(spec)
-    builder.check(terms, False, Streams())
-    return _takes(terms)
+    builder.check(terms)
+    kind = _takes(terms)
+    return "map" if kind == "set" and _needs_backbone(spec) else kind
+
+
+def _needs_backbone(spec: str) -> bool:
+    """Whether a head for sets taps a backbone, whose features are a map."""
+    try:
+        with _random_state_kept():
+            build_head(spec, _ROOMY["set"][0], num_classes=CLASSES)
+    except Exception as error:  # The checks report any other fault, with an example.
+        return isinstance(error, builder.NoBackboneError)
+    return False
 
 
 def _takes(terms: Terms) -> str:
@@ -183,7 +194,8 @@ def _takes(terms: Terms) -> str:
     if first.name in ("each", "channels"):
         return "set" if first.name == "each" else "map"
     if first.chains:
-        return min(map(_takes, first.chains))  # a map also serves a branch that takes a set
+        kinds = [_takes(chain) for chain in first.chains]
+        return "map" if "map" in kinds else kinds[0]  # A map also serves a branch for sets.
     declared = declaration(registry.resolve(first)[1])
     assert declared is not None
     return declared.takes

@@ -10,7 +10,17 @@ from torch import Tensor
 from ..models.calibration import calibratable, calibrate
 from ..models.load import load_model
 from ..models.model import Model
-from .case import Case, Unsuitable, check, parameters, require, require_close, seed_everything
+from .case import (
+    CLASSES,
+    Case,
+    Unsuitable,
+    check,
+    parameters,
+    require,
+    require_close,
+    seed_everything,
+)
+from .stand_in import StandInBackbone
 
 
 @check()
@@ -48,10 +58,14 @@ def save_load(case: Case) -> None:
     model, x = case.build(), case.input()
     _calibrate(case, model)
     model.train()(x.clone())
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        seed_everything(case.seed + 99)
-        loaded = load_model(folder)
+    seed_everything(case.seed + 99)
+    if any(isinstance(module, StandInBackbone) for module in model.modules()):
+        loaded = case.untouched().eval()  # No spec names the stand-in.
+        loaded.load_state_dict(model.state_dict())
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            loaded = load_model(folder)
     fault = "saving it and loading it under another seed changes its output"
     require_close(loaded(x.clone()), model.eval()(x.clone()), fault, 1e-6)
 
@@ -75,8 +89,10 @@ def _calibrate(case: Case, model: Model) -> None:
     if not any(calibratable(model)):
         return
     for samples in (128, 4096):
+        labels = torch.arange(samples) % CLASSES
+        batches = list(zip(case.input(batch=samples).split(64), labels.split(64), strict=True))
         try:
-            return calibrate(model, case.input(batch=samples).split(64), seed=case.seed)
+            return calibrate(model, batches, seed=case.seed, supervised=True)
         except ValueError as error:
             refusal = error
     raise Unsuitable(str(refusal))

@@ -1,0 +1,77 @@
+"""What one forward pass leaves behind, and how a block adds to it."""
+
+import copy
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Pass:
+    """Travels down ordinary module calls as `record=`, so hooks and wrappers lose nothing.
+
+    Attributes:
+        watched: The paths of the steps whose `outputs` and `aux` are kept, by path.
+        sums: While a set arrives in chunks, what each pool has added up so far.
+        path: The step that this view of the pass was handed to.
+        mask: That of the set which this step gave, for the container that called it.
+        output: The model's, once `Model.record` returns.
+    """
+
+    output: Tensor
+
+    def __init__(self, watched: Collection[str] = (), path: str = "") -> None:
+        self.watched, self.path = watched, path
+        self.outputs: dict[str, Tensor] = {}
+        self.aux: dict[str, dict[str, Tensor]] = {}
+        self.sums: dict[str, Tensor | None] = {}
+        self.mask: Tensor | None = None
+
+    def at(self, name: str) -> "Pass":
+        """The same pass, as the child `name` sees it."""
+        inner = Pass(self.watched, join(self.path, name))
+        inner.outputs, inner.aux, inner.sums = self.outputs, self.aux, self.sums
+        return inner
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def accept_record(block: nn.Module) -> None:
+    """Let `block(x, record=...)` run `forward_aux`. Calling that directly would skip the hooks."""
+    if not isinstance(block, _Recording):
+        block.__class__ = _recording_class(type(block))
+
+
+class _Recording:
+    _plain_class: type
+    _forward_hooks: dict[int, Any]
+    _forward_pre_hooks: dict[int, Any]
+
+    def forward(self, *args: Any, record: Pass | None = None, **kwargs: Any) -> Tensor:
+        if record is None:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        block: Any = self
+        if self._forward_hooks or self._forward_pre_hooks:
+            # They are running now, and `forward_aux` may call the module again.
+            block = copy.copy(self)
+            block._forward_hooks, block._forward_pre_hooks = {}, {}
+        output, aux = block.forward_aux(*args, **kwargs)
+        record.aux[record.path] = dict(aux)
+        return output
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # A class made at run time cannot be pickled by its name.
+        return _new_recording, (self._plain_class,), self.__getstate__()
+
+
+@cache
+def _recording_class(plain: type) -> type:
+    members = {"_plain_class": plain, "__module__": plain.__module__, "__doc__": plain.__doc__}
+    return type(plain.__name__, (_Recording, plain), members)
+
+
+def _new_recording(plain: type) -> object:
+    return object.__new__(_recording_class(plain))

@@ -1,0 +1,93 @@
+"""Make one model from another: longer, with other classes, or with none."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ..graph.chain import Chain, Container, steps_of, terms_of
+from ..spec import registry
+from ..spec.contract import declaration
+from ..spec.parser import Term, parse, unparse
+from .build import build_head, rebuild
+from .calibration import calibrate_without_data
+from .load import adopt_state, unseeded_rebuild
+from .model import Model
+
+
+def extend_model(model: Model, spec: str) -> Model:
+    """A copy of `model` with more blocks at its end, such as `"whiten(dim=256)"`."""
+    first = parse(spec)[0]
+    if model.output_kind == "scores":
+        raise first.error(
+            "Scores end a chain. Make the model an embedder first: model.reset_classifier(0)"
+        )
+    recipe = model.recipe
+    longer = replace(
+        recipe, spec=f"{recipe.spec}+{spec}", resolved_spec=f"{recipe.resolved_spec}+{spec}"
+    )
+    return _copy_into(rebuild(longer), model, model.state_dict())
+
+
+def swap_classes(model: Model, class_names: Sequence[str], class_embeddings: Any) -> Model:
+    """A copy of `model` that scores other classes from their embeddings: zero-shot prediction."""
+    names = list(class_names)
+    scorers = [path for path, step in model.blocks() if step.gives.kind == "scores"]
+    refusal = f"{model.spec!r} does not score classes by their embeddings; end it in semantic"
+    if not scorers:
+        raise ValueError(refusal)
+    recipe = replace(
+        model.recipe, num_classes=len(names), class_names=names, novelty_threshold=None
+    )
+    other = unseeded_rebuild(recipe)
+    shapes = {key: value.shape for key, value in other.state_dict().items()}
+    _copy_into(other, model, {k: v for k, v in model.state_dict().items() if v.shape == shapes[k]})
+    if calibrate_without_data(other, {"class_embeddings": class_embeddings}, scorers) != scorers:
+        raise ValueError(refusal)
+    return other
+
+
+def replace_scorer(model: Model, num_classes: int, class_names: Sequence[str] | None) -> None:
+    """Give `model` a new last step for these classes, or with 0 take that step away."""
+    steps, recipe = steps_of(model.steps), model.recipe
+    old = steps.pop() if model.output_kind == "scores" else None
+    if old and (isinstance(old.module, Container) or not (steps or num_classes)):
+        raise ValueError(f"{model.spec!r} has no single classifier to take away or replace")
+    spec, names, blocks = recipe.spec, None, recipe.blocks
+    if num_classes:
+        shape = old.takes.shape if old else model.output_shape
+        scorer = unparse((old.term,)) if old else "fgblocks:classifier"
+        head = build_head(scorer, shape, num_classes=num_classes, class_names=class_names)
+        for like in list(model.parameters())[-1:]:
+            head.to(like.device, like.dtype)
+        steps += steps_of(head.train(model.training).steps)
+        names, blocks = head.class_names, blocks | head.recipe.blocks
+    elif old and _gives_scores(parse(spec)[-1]):
+        spec = unparse(terms_of(steps))
+    model.steps = Chain(steps)
+    model.steps.training = model.training
+    model.recipe = replace(
+        recipe,
+        spec=spec,
+        resolved_spec=unparse(terms_of(steps)),
+        num_classes=num_classes or None,
+        class_names=names,
+        blocks=blocks,
+        calibrated=[path for path in recipe.calibrated if not old or path != old.name],
+        temperature=1.0,
+        novelty_threshold=None,
+    )
+
+
+def _gives_scores(term: Term) -> bool:
+    declared = None if term.chains else declaration(registry.resolve(term)[1])
+    return declared is not None and declared.gives == "scores"
+
+
+def _copy_into(copy: Model, model: Model, state: Mapping[str, Tensor]) -> Model:
+    adopt_state(copy, state)
+    for name, parameter in model.named_parameters():
+        copy.get_parameter(name).requires_grad_(parameter.requires_grad)
+    device = next((value.device for value in state.values()), None)
+    return copy.to(device).train(model.training)

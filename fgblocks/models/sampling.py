@@ -1,0 +1,189 @@
+"""What a block sees while it calibrates: a sample of its own input, drawn from the batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..graph.chain import Features, own_map
+from ..graph.parts import Each
+from ..ops.numerics import widen
+from ..ops.sets import check_mask, frames_to_set, map_to_set
+
+
+class NoDataError(ValueError):
+    """A block asked for descriptors, and the batches gave none."""
+
+
+class _Reached(Exception):
+    """Carries a block's input out of the forward pass, whose rest is not needed."""
+
+
+@dataclass
+class BlockInput:
+    """The `CalibrationData` of one block."""
+
+    generator: torch.Generator
+    resources: Mapping[str, Any]
+    class_names: list[str] | None
+    supervised: bool
+    _model: nn.Module
+    _block: nn.Module
+    _batches: Iterable[Any]
+    _forward: Callable[[Any], object] | None
+    held_out: tuple[Tensor, Tensor] | None = None
+
+    def sample(self, n: int) -> Tensor:
+        return self._smallest_keys(([rows] for _, rows, _ in self._descriptors()), n)[0]
+
+    def labelled(self, n: int) -> tuple[Tensor, Tensor, Tensor]:
+        if not self.supervised:
+            raise ValueError("it needs labels; pass supervised=True, and batches that hold them")
+        rows, labels, groups = self._smallest_keys(self._labelled_descriptors(), n)
+        return rows, labels, groups
+
+    def report_held_out(self, groups: Tensor, scores: Tensor) -> None:
+        self.held_out = groups, scores
+
+    def _smallest_keys(self, tables: Iterable[list[Tensor]], n: int) -> list[Tensor]:
+        """A uniform sample of each table's columns: the rows with the n smallest random keys."""
+        parts: list[list[Tensor]] = []  # the keys, then the columns
+        held, bar = 0, 1.0
+
+        def keep_smallest() -> None:
+            nonlocal held, bar
+            held, bar = n, float(torch.cat([part[0] for part in parts]).kthvalue(n).values)
+            for part in parts:
+                part[:] = [column[part[0] <= bar] for column in part]
+
+        for rows, *others in tables:
+            keys = torch.rand(len(rows), generator=self.generator, dtype=torch.float64)
+            keep = keys < bar
+            rows = widen(rows[keep.to(rows.device)].cpu())
+            if not rows.isfinite().all():
+                raise ValueError(
+                    "its input holds NaN or infinity; mask padding, and check the data"
+                )
+            parts.append([keys[keep], rows, *(column[keep] for column in others)])
+            held += len(rows)
+            if held > 1.25 * n:
+                keep_smallest()
+        if not held:
+            raise NoDataError("the batches are empty, or hold only padding")
+        if held > n:
+            keep_smallest()
+        # Each part is freed as it is copied, so the sample is never in memory twice.
+        joined = [column.new_empty(held, *column.shape[1:]) for column in parts[0][1:]]
+        while parts:
+            keys, *columns = parts.pop()
+            for whole, column in zip(joined, columns, strict=True):
+                whole[held - len(keys) : held] = column
+            held -= len(keys)
+        return joined
+
+    def _labelled_descriptors(self) -> Iterator[list[Tensor]]:
+        seen = 0
+        for batch, rows, owners in self._descriptors():
+            labels = _labels(batch)
+            if len(owners) and int(owners.max()) >= len(labels):
+                raise ValueError(f"a batch has {len(labels)} labels, but more samples")
+            groups = batch.get("group") if isinstance(batch, Mapping) else None
+            groups = seen + torch.arange(len(labels)) if groups is None else torch.as_tensor(groups)
+            seen += len(labels)
+            yield [rows, labels[owners], groups.cpu()[owners]]
+
+    def _descriptors(self) -> Iterator[tuple[Any, Tensor, Tensor]]:
+        """Each batch, the block's valid descriptors of it, and the sample that each comes from."""
+        around = [
+            module
+            for module in self._model.modules()
+            if isinstance(module, Each) and any(self._block is m for m in module.modules())
+        ]
+        owners: list[Tensor] = []  # of each level's rows, from the outermost `each` inwards
+
+        def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            owners.append(_member_owners(args[0], kwargs.get("mask")))
+
+        def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            raise _Reached(args[0], args[1] if len(args) > 1 else kwargs.get("mask"))
+
+        for batch in self._batches:
+            owners.clear()
+            try:
+                with ExitStack() as hooks:
+                    for module, hook in [*((each, enter) for each in around), (self._block, stop)]:
+                        hooks.enter_context(
+                            module.register_forward_pre_hook(hook, with_kwargs=True)
+                        )
+                    (self._forward or self._run)(batch)
+            except _Reached as reached:
+                rows, samples = _valid_rows(*reached.args)
+            else:
+                continue
+            for level in reversed(owners):
+                samples = level[samples]
+            yield batch, rows, samples
+
+    def _run(self, batch: Any) -> None:
+        x, mask = _input_and_mask(batch)
+        like = next(chain(self._model.parameters(), self._model.buffers()), x)
+        masks = {} if mask is None else {"mask": mask.to(like.device)}
+        try:
+            self._model(x.to(like.device), **masks)
+        except TypeError as error:
+            if "required positional argument" not in str(error):
+                raise
+            raise TypeError(
+                f"{error}. Tell calibrate how to call the model: forward=lambda batch: model(...)"
+            ) from error
+
+
+def _input_and_mask(batch: Any) -> tuple[Tensor, Tensor | None]:
+    x, mask = batch, None
+    if isinstance(batch, Mapping):
+        x, mask = batch.get("input"), batch.get("mask")
+    elif isinstance(batch, tuple | list) and batch:
+        x = batch[0]
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            "each batch must be a tensor, a tuple that starts with one, or a mapping with "
+            f"'input' and optionally 'mask'; got {type(batch).__name__}"
+        )
+    return x, mask
+
+
+def _labels(batch: Any) -> Tensor:
+    found = batch.get("label") if isinstance(batch, Mapping) else None
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        found = batch[1]
+    if found is None:
+        raise ValueError("supervised=True needs batches that are (x, labels) or have 'label'")
+    labels = torch.as_tensor(found).cpu()
+    if labels.ndim != 1 or labels.is_floating_point():
+        raise ValueError(
+            f"labels must be one integer a sample, got {labels.dtype} of {tuple(labels.shape)}"
+        )
+    return labels.long()
+
+
+def _member_owners(x: Features, mask: Tensor | None) -> Tensor:
+    x = own_map(x)
+    members = map_to_set(x) if x.ndim == 4 else x
+    return (torch.ones(members.shape[:2]) if mask is None else mask.cpu()).nonzero()[:, 0]
+
+
+def _valid_rows(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The descriptors, (n, D), and the index of each one's sample."""
+    if x.ndim == 5:
+        x, mask = frames_to_set(x, mask)
+    elif x.ndim == 4:
+        x = map_to_set(x)
+    elif x.ndim == 2:
+        x = x[:, None]
+    if mask is not None:
+        check_mask(mask, x)
+    return x.flatten(0, 1) if mask is None else x[mask], _member_owners(x, mask)
