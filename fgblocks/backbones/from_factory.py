@@ -4,7 +4,7 @@ import copy
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -42,10 +42,11 @@ class FactorySource:
                 request.name,
             )
 
-    @cached_property
+    @property
     def data_config(self) -> dict[str, Any]:
         if self.cfg is None:  # The size is needed first, and only a network can tell it.
-            with torch.random.fork_rng(devices=[]), size_limit():
+            # If the factory fails, it fails again in `create`, where that is explained.
+            with suppress(Exception), torch.random.fork_rng(devices=[]), size_limit():
                 self._make(self.request.options, pretrained=False, in_chans=3)
         return data_config_of(self.cfg or {})
 

@@ -11,29 +11,8 @@ from timm.optim import create_optimizer_v2
 
 import fgblocks
 from fgblocks import SpecError, build_model
+from tests.backbones.networks import hooked, pair
 from tests.helpers import TINY, assert_equal_to
-
-
-def pair(name, options="", size=64, **arguments):
-    """Our backbone, and the library's whole network with the same random weights."""
-    model = build_model(name + options, input_size=size).eval()
-    if name.startswith("torchvision:"):
-        whole = torchvision.models.get_model(name.partition(":")[2], **arguments)
-    else:
-        whole = timm.create_model(name, **arguments)
-    with torch.no_grad():
-        for parameter in whole.parameters():
-            if not parameter.any():  # zero-initialised branches would hide a wrong cut
-                parameter.normal_(0, 0.3)
-    assert not model.steps.backbone.net.load_state_dict(whole.state_dict(), strict=False)[0]
-    return model, whole.eval()
-
-
-def hooked(whole, path, x):
-    seen = []
-    whole.get_submodule(path).register_forward_hook(lambda _, __, y: seen.append(y.clone()))
-    whole(x)
-    return seen[0]
 
 
 @pytest.mark.parametrize(
@@ -278,3 +257,100 @@ def test_a_checkpoint_as_timm_saves_it(name, tmp_path):
     x = torch.randn(1, *model.pretrained_cfg["input_size"])
     expected = net.forward_intermediates(x, 1, norm=True, intermediates_only=True)[0]
     assert torch.equal(fgblocks.load_model(tmp_path / "run")(x), expected)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "hiera_tiny_224"])
+def test_patch_dropout_cannot_change_a_map(name):
+    with pytest.warns(UserWarning, match="patch_drop_rate is turned off"):
+        model = build_model(f"{name}(patch_drop_rate=0.5,drop_path_rate=0.0)+avg", input_size=64)
+    x = torch.randn(2, 3, 64, 64)
+    assert_equal_to(model.train()(x), model.eval()(x))
+
+
+@pytest.mark.filterwarnings("error")
+def test_patch_dropout_stays_where_no_map_is_read():
+    model = build_model("test_vit(patch_drop_rate=0.5)+cls", input_size=64)
+    x = torch.randn(2, 3, 64, 64)
+    trained, evaluated = model.train()(x), model.eval()(x)
+    assert trained.shape == evaluated.shape and not torch.allclose(trained, evaluated)
+
+
+def test_global_pool_points_to_the_taps(recwarn):
+    build_model("test_vit(global_pool=avg)+pooled", input_size=32)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"global_pool=token.*\+pooled.*\+cls"):
+        build_model("test_vit(global_pool=token)+avg", input_size=32)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_update_bn_estimates_held_statistics_anew(frozen):
+    model, batches = build_model(f"{TINY}+avg", input_size=32), [torch.randn(8, 3, 32, 32) + 3]
+    free = copy.deepcopy(model)
+    model.freeze_backbone(frozen, keep_statistics=not frozen)
+    for each in (model, free):
+        torch.optim.swa_utils.update_bn(batches, each)
+    model(torch.randn(8, 3, 32, 32))  # They are held again afterwards.
+    assert_equal_to(model.state_dict(), free.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("test_vit(depth=1000000)", "limited to 10,000 modules"),
+        ("test_vit(depth=1000000000)", "depth is limited to 1,000,000"),
+        ("test_vit(embed_dim=40000)", "limited to 8,000,000,000 parameters"),
+        ("test_convnext(dims=[8,8,8,90000])", "limited to 8,000,000,000 parameters"),
+        ("torchvision:mobilenet_v2(width_mult=9000.0)", "limited to 8,000,000,000 parameters"),
+    ],
+)
+def test_an_absurd_network_is_refused_before_it_is_made(spec, message):
+    with pytest.raises(SpecError, match=message):
+        build_model(spec)
+
+
+@pytest.mark.parametrize("surviving_calls", [0, 1, 2, 3])
+def test_running_out_of_memory_is_not_blamed_on_the_spec(surviving_calls, monkeypatch):
+    forward, calls = timm.models.ResNet.forward_features, iter(range(surviving_calls))
+
+    def failing(net, x):
+        if next(calls, None) is None:
+            raise torch.OutOfMemoryError
+        return forward(net, x)
+
+    monkeypatch.setattr(timm.models.ResNet, "forward_features", failing)
+    with pytest.raises(torch.OutOfMemoryError):
+        build_model(f"{TINY}(stage=layer2)", input_size=32)(torch.zeros(2, 3, 48, 48))
+
+
+def test_a_cut_does_not_depend_on_the_devices_own_random_stream():
+    stream = torch.Generator()
+
+    class OwnStream(torch.overrides.TorchFunctionMode):
+        """As on a GPU, which the CPU's seed does not reach."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            kwargs = kwargs or {}
+            if function is torch.randn and "device" not in kwargs:
+                kwargs["generator"] = stream
+            return function(*args, **kwargs)
+
+    with OwnStream():
+        assert build_model(f"{TINY}(stage=layer2)", input_size=32).output_shape == (48, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("spec", "count", "trained"),
+    [
+        (f"{TINY}+avg", 2, ("layer3.", "layer4.")),
+        (f"{TINY}(stage=layer2)+avg", 1, ("layer2.",)),
+        ("test_vit+cls", 2, ("blocks.4.", "blocks.5.", "norm.")),
+        ("test_vit3+pooled", 1, ("blocks.8.", "norm.", "attn_pool.")),
+        ("torchvision:squeezenet1_1+avg", 1, ("features.12.",)),
+    ],
+)
+def test_the_last_blocks_and_what_follows_them(spec, count, trained):
+    backbone = build_model(spec, input_size=32).steps.backbone
+    expected = {p for name, p in backbone.net.named_parameters() if name.startswith(trained)}
+    assert set(backbone.last_blocks(count)) == expected
+    assert set(backbone.last_blocks(99)) == set(backbone.parameters())
+    assert backbone.is_transformer == ("vit" in spec)

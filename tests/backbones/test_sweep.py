@@ -9,6 +9,8 @@ import torch
 import torchvision
 
 import fgblocks
+from fgblocks.runtime import Runtime
+from tests.backbones.networks import hooked, pair
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore:Not calibrated")]
 
@@ -47,7 +49,7 @@ def smallest_torchvision(family):
 
 def check_backbone(name):
     """Returns the map's shape."""
-    model = fgblocks.build_model(name)
+    model = Runtime.create("cpu").place(fgblocks.build_model(name))
     channels, height, width = model.pretrained_cfg["input_size"]
     assert model.output_shape[1] == model.output_shape[2] or height != width
     if sum(p.numel() for p in model.parameters()) < TRAINED_BELOW:
@@ -64,11 +66,35 @@ def check_backbone(name):
     return model.output_shape
 
 
+def check_pooled(name, **arguments):
+    """`pooled`, read beside the map, against the library's own network with its classifier."""
+    model, whole = pair(name, "+concat(pooled,avg)", None, **arguments)
+    x = torch.randn(1, *model.pretrained_cfg["input_size"])
+    with torch.no_grad():
+        if name.startswith("torchvision:"):
+            linears = [p for p, m in whole.named_modules() if isinstance(m, torch.nn.Linear)]
+            expected = hooked(whole, linears[-1], x, "input")
+        else:
+            expected = whole.forward_head(whole.forward_features(x), pre_logits=True).flatten(1)
+        found = Runtime.create("cpu").place(model).forward_features(x)["pooled"]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * float(expected.abs().max()))
+
+
 @pytest.mark.parametrize("family", [m for m in timm.list_modules() if timm.list_models(module=m)])
 def test_timm(family):
-    assert len(check_backbone(smallest_timm(family))) == 3
+    name = smallest_timm(family)
+    assert len(check_backbone(name)) == 3
+    check_pooled(name)
 
 
 @pytest.mark.parametrize("family", sorted(torchvision_families()))
 def test_torchvision(family):
-    assert len(check_backbone(smallest_torchvision(family))) == 3
+    name = smallest_torchvision(family)
+    assert len(check_backbone(name)) == 3
+    if family == "squeezenet":  # It pools its scores, and so has no pre-logits.
+        with pytest.raises(fgblocks.SpecError, match="gets no vector"):
+            check_pooled(name)
+    elif family in ("googlenet", "inception"):
+        check_pooled(name, init_weights=True, aux_logits=False)
+    else:
+        check_pooled(name)

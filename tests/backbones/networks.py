@@ -1,0 +1,45 @@
+"""Our models beside the libraries' own whole networks, with the same weights."""
+
+import timm
+import torch
+import torchvision
+
+from fgblocks import build_model
+
+
+def pair(name, rest="", size=64, **arguments):
+    """The model `name + rest`, and the library's whole network with the same random weights."""
+    model = build_model(name + rest, input_size=size).eval()
+    if name.startswith("torchvision:"):
+        whole = torchvision.models.get_model(name.partition(":")[2], **arguments)
+    else:
+        whole = timm.create_model(name, **arguments)
+    with torch.no_grad():
+        for parameter in whole.parameters():
+            if not parameter.any():  # zero-initialised branches would hide a wrong cut
+                parameter.normal_(0, 0.3)
+    missing, _ = model.steps.backbone.net.load_state_dict(whole.state_dict(), strict=False)
+    # torchvision's hidden classifier layers have other names here.
+    hidden = [key for key in missing if key.startswith("pre_logits.")]
+    if hidden:
+        own = model.steps.backbone.net.pre_logits.parameters()
+        for ours, theirs in zip(own, whole.classifier.parameters(), strict=False):
+            ours.data.copy_(theirs)
+    assert missing == hidden
+    return model, whole.eval()
+
+
+def hooked(whole, path, x, side="output"):
+    seen = []
+
+    def keep(_, inputs, output):
+        seen.append((output if side == "output" else inputs[0]).clone())
+
+    with whole.get_submodule(path).register_forward_hook(keep):
+        whole(x)
+    return seen[0]
+
+
+def trains_every_parameter(model, x):
+    model.train()(x).square().sum().backward()
+    return all(p.grad is not None for p in model.parameters())
