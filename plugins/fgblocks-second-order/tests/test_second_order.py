@@ -61,6 +61,26 @@ def test_isqrt_cov_converges_to_the_square_root(x, reduce):
     torch.testing.assert_close(model(x)[0], root[torch.ones_like(root).triu().bool()])
 
 
+@quick
+@given(sets(batch=1, members=st.integers(2, 8)), st.integers(1, 6))
+def test_isqrt_cov_is_the_iteration_with_few_members_or_many(x, iterations):
+    covariance, identity = outer_mean(x[0] - x[0].mean(0)), torch.eye(x.shape[2]).double()
+    y, z = covariance / covariance.trace(), identity
+    for _ in range(iterations):
+        y, z = y @ (3 * identity - z @ y) / 2, (3 * identity - z @ y) @ z / 2
+    expected = (y * covariance.trace().sqrt())[torch.ones_like(y).triu().bool()]
+    torch.testing.assert_close(head(f"isqrt_cov(iterations={iterations})", x)(x)[0], expected)
+
+
+def test_isqrt_cov_starts_its_reduction_from_the_principal_directions():
+    torch.manual_seed(0)
+    x = 7 + torch.randn(50, 20, 4).double() * torch.tensor([1, 9, 0.1, 3])
+    model = head("isqrt_cov(reduce=2)", x)
+    fgblocks.calibrate(model, [x])
+    expected = torch.eye(4).double()[[1, 3]]
+    torch.testing.assert_close(model.steps.isqrt_cov.weight.abs(), expected, atol=0.05, rtol=0)
+
+
 @pytest.mark.parametrize(
     "spec", ["compact_bilinear(features=0)", "isqrt_cov(iterations=99)", "isqrt_cov(reduce=0)"]
 )
