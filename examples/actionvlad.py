@@ -8,19 +8,15 @@ FOLDER holds train/<class>/ and test/<class>/. Needs the `video` extra.
 import itertools
 import random
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import av
-import torch
-from common import arguments, fit, percent
+from common import arguments
 from PIL import Image, ImageOps
-from torch.utils.data import DataLoader
 
 import fgblocks
-from fgblocks.workflows.video import read_clip
 
-DIRECTIONS = [(1, 0), (-1, 0), (0, 1), (0, -1)]
+DIRECTIONS = {"left": (1, 0), "right": (-1, 0), "up": (0, 1), "down": (0, -1)}
 
 
 def write_clip(path: Path, photo: Image.Image, direction: tuple[int, int], size: int) -> None:
@@ -39,10 +35,20 @@ def write_clip(path: Path, photo: Image.Image, direction: tuple[int, int], size:
         video.mux(stream.encode())
 
 
+def write_clips(photos: Path, out: Path, count: int, size: int) -> None:
+    """Writes `count` clips into each out/<split>/<class and direction>/."""
+    names = random.sample(sorted(path.name for path in (photos / "train").glob("*/")), 4)
+    for split, name in itertools.product(("train", "test"), names):
+        paths = itertools.cycle(sorted((photos / split / name).glob("*.jpg")))
+        for index, (word, direction) in itertools.product(range(count), DIRECTIONS.items()):
+            folder = out / split / f"{name} moving {word}"
+            folder.mkdir(parents=True, exist_ok=True)
+            photo = Image.open(next(paths)).convert("RGB")
+            write_clip(folder / f"{index}.mp4", photo, direction, size)
+
+
 def main() -> None:
     args = arguments(__doc__, size=96, epochs=4, clips=7, clusters=16, stage="layer3")
-    random.seed(0)
-    names = random.sample(sorted(path.name for path in (args.folder / "train").glob("*/")), 4)
     backbone, pool = f"{args.backbone}(stage={args.stage})", f"actionvlad(clusters={args.clusters})"
     rgb, flow = f"channels({backbone},stop=3)", f"channels({backbone},start=3)"
     specs = {
@@ -52,32 +58,22 @@ def main() -> None:
         "RGB alone": f"each({rgb})+{pool}",
         "flow alone": f"each({flow})+{pool}",
     }
-    options = {"num_classes": 16, "in_chans": 5, "input_size": args.size}
-    models = {
-        k: fgblocks.build_model(v, pretrained=args.pretrained, **options) for k, v in specs.items()
-    }
-
-    def clips(split: str) -> Iterator[tuple[torch.Tensor, int]]:
-        photos = {
-            n: itertools.cycle(sorted((args.folder / split / n).glob("*.jpg"))) for n in names
-        }
-        labels = list(enumerate(itertools.product(names, DIRECTIONS)))
-        with tempfile.TemporaryDirectory() as folder:
-            for label, (name, direction) in labels * args.clips:
-                photo = Image.open(next(photos[name])).convert("RGB")
-                write_clip(path := Path(folder, "clip.mp4"), photo, direction, args.size)
-                yield read_clip(path, models["concat"], frames=3), label
-
-    train = DataLoader(list(clips("train")), 16, shuffle=True, collate_fn=fgblocks.collate_sets)
-    test = fgblocks.collate_sets(list(clips("test")))
-
-    for name, model in models.items():
-        model.freeze_backbone()
-        fgblocks.calibrate(model, train)
-        fit(fgblocks.Objective(model), train.__iter__, args.epochs)
-        chunks = zip(test["input"].split(1, 1), test["mask"].split(1, 1), strict=True)
-        predicted = model.forward_chunks(chunks).argmax(1)  # a frame at a time
-        print(f"{name}: top-1 {percent(torch.eq(predicted, test['label']))}", flush=True)
+    with tempfile.TemporaryDirectory() as clips:
+        write_clips(args.folder, Path(clips), args.clips, args.size)
+        for name, spec in specs.items():
+            trained = fgblocks.train(
+                spec,
+                clips,
+                pretrained=args.pretrained,
+                input_size=args.size,
+                in_chans=5,  # RGB and one field of flow
+                frames=3,
+                mirror=False,  # A mirror would turn left into right.
+                epochs=args.epochs,
+                head_epochs=args.epochs,
+                batch_size=16,
+            )
+            print(f"{name}: top-1 {trained.test['top1']:.1f}", flush=True)
 
 
 if __name__ == "__main__":

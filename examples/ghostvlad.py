@@ -7,17 +7,18 @@ FOLDER holds train/<class>/ and test/<class>/.
 
 import io
 import random
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from common import arguments, fit, percent
+from common import arguments
 from PIL import Image, ImageFilter
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 
 import fgblocks
+
+PROBES = 40  # for each class
 
 
 def degrade(image: Image.Image) -> Image.Image:
@@ -53,32 +54,28 @@ class CosineSoftmax(nn.Linear):
 
 
 def main() -> None:
-    args = arguments(__doc__, size=160, epochs=20, sets=40)
-    random.seed(0)
+    args = arguments(__doc__, size=160, epochs=4, sets=200)
     spec = f"{args.backbone}+avg+l2"
     backbone = fgblocks.build_model(spec, pretrained=args.pretrained, input_size=args.size).eval()
     train, test = (describe(backbone, args.folder / split) for split in ("train", "test"))
-
-    def batches() -> Iterator[dict[str, Any]]:
-        for _ in range(args.sets):
-            yield fgblocks.collate_sets([draw_set(photos, c) for c, photos in enumerate(train)])
+    sets = [draw_set(photos, c) for c, photos in enumerate(train) for _ in range(args.sets)]
 
     # Each class has one gallery set, and probe sets from its other test photos.
     gallery = fgblocks.collate_sets([photos[: len(photos) // 3, 0] for photos in test])
     probes = fgblocks.collate_sets(
-        [draw_set(p[len(p) // 3 :], c) for c, p in enumerate(test) for _ in range(args.sets)]
+        [draw_set(p[len(p) // 3 :], c) for c, p in enumerate(test) for _ in range(PROBES)]
     )
     for pool in ("avg", "netvlad(clusters=8)", "ghostvlad(clusters=8,ghosts=1)"):
         torch.manual_seed(0)
         spec = f"each(linear(dim=128)+l2)+{pool}+linear(dim=128)+bn+l2"
-        model = fgblocks.build_head(spec, (6, *backbone.output_shape))
-        fgblocks.calibrate(model, list(batches()))
-        objective = fgblocks.Objective(model, CosineSoftmax(128, len(train), bias=False))
-        fit(objective, batches, args.epochs)
+        head = fgblocks.build_head(spec, (6, *backbone.output_shape))
+        loss = CosineSoftmax(128, len(train), bias=False)
+        model = fgblocks.train(head, sets, loss=loss, epochs=args.epochs).model
         with torch.no_grad():
             embeddings, aux = model.forward_aux(probes["input"], probes["mask"])
             nearest = (embeddings @ model(gallery["input"], gallery["mask"]).T).argmax(1)
-        print(f"{pool}: rank-1 identification {percent(nearest == probes['label'])}")
+        right = (nearest == probes["label"]).float().mean()
+        print(f"{pool}: rank-1 identification {100 * right:.1f}")
     weight = aux["ghostvlad.weight"]
     degraded = probes["degraded"][:, : weight.shape[1]]
     clean = weight[probes["mask"] & ~degraded].mean()

@@ -6,16 +6,12 @@ then percentages in columns named relation::value). Needs the `knowledge` extra.
 
 import csv
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-from common import arguments, fit, percent
+from common import arguments
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import default_collate
-from torchvision.ops import box_convert, box_iou
 
 import fgblocks
 from fgblocks.workflows import knowledge
@@ -38,57 +34,43 @@ def embeddings(table: Path, names: list[str]) -> list[dict[str, Tensor]]:
 def main() -> None:
     args = arguments(__doc__, size=160, epochs=5, unseen=10)
     with (args.folder / "images.csv").open() as file:
-        rows = list(csv.DictReader(file))
+        rows = [r | {"path": args.folder.resolve() / r["path"]} for r in csv.DictReader(file)]
     names = sorted({row["label"] for row in rows})
     unseen = names[:: len(names) // args.unseen][: args.unseen]
-    seen = [name for name in names if name not in unseen]
     tables = embeddings(args.folder / "class_attributes.csv", names)
-
-    model = fgblocks.build_model(
+    spec = (
         f"product({args.backbone}(stage=layer3)+avg+linear(dim=512)+box,"
-        f"{args.backbone}+avg+linear(dim=512))+semantic(dims=[120,{len(tables[1][names[0]])}])",
-        class_names=seen,
-        pretrained=args.pretrained,
-        input_size=args.size,
+        f"{args.backbone}+avg+linear(dim=512))+semantic(dims=[120,{len(tables[1][names[0]])}])"
     )
-    model.freeze_backbone()
-    # With no crop, a box keeps its fractions of the image.
-    transform = model.create_transform(crop_mode="squash", crop_pct=1.0)
 
-    def batches(split: str, classes: list[str]) -> Iterator[dict[str, Any]]:
-        chosen = [row for row in rows if row["split"] == split and row["label"] in classes]
-        for indices in torch.randperm(len(chosen)).split(16):
-            samples = []
-            for row in (chosen[i] for i in indices):
-                image = Image.open(args.folder / row["path"]).convert("RGB")
-                pixels = torch.tensor([float(row[key]) for key in ("x", "y", "width", "height")])
-                box = box_convert(pixels, "xywh", "cxcywh") / torch.tensor(image.size * 2)
-                label = classes.index(row["label"])
-                samples.append({"input": transform(image), "label": label, "box": box})
-            yield default_collate(samples)
-
-    def overlap(a: Tensor, b: Tensor) -> float:
-        return float(box_iou(*(box_convert(x, "cxcywh", "xyxy") for x in (a, b))).diag().mean())
-
-    fgblocks.calibrate(model, [], resources={"class_embeddings": tables})
-    fit(fgblocks.Objective(model), lambda: batches("train", seen), args.epochs, lr=1e-3)
-
-    with torch.no_grad():
-        results = []
-        for batch in batches("test", seen):
-            scores, aux = model.forward_aux(batch["input"])
-            found = aux["product.branch1.box.box"]
-            results.append((scores.argmax(1) == batch["label"], found, batch["box"]))
-        right, found, true = map(torch.cat, zip(*results, strict=True))
-        constant = overlap(true.mean(0).expand_as(true), true)
-        print(f"{len(seen)} classes: top-1 {percent(right)}")
-        print(f"box overlap {overlap(found, true):.3f}; the mean box has {constant:.3f}")
-
-        other = fgblocks.swap_classes(model, unseen, tables)
-        right = torch.cat(
-            [other(b["input"]).argmax(1) == b["label"] for b in batches("test", unseen)]
+    with tempfile.TemporaryDirectory() as folder:
+        with (seen := Path(folder, "seen.csv")).open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(row for row in rows if row["label"] not in unseen)
+        trained = fgblocks.train(
+            spec,
+            seen,
+            class_embeddings=tables,
+            pretrained=args.pretrained,
+            input_size=args.size,
+            resize="squash",  # so that no box is cropped
+            epochs=args.epochs,
+            head_epochs=args.epochs,
+            lr=1e-3,
+            batch_size=16,
         )
-        print(f"{len(unseen)} unseen classes: top-1 {percent(right)}")
+    print(f"{trained.model.num_classes} classes: top-1 {trained.test['top1']:.1f}")
+    print(f"box overlap {trained.test['box_overlap']:.3f}")
+
+    model = fgblocks.swap_classes(trained.model, unseen, tables)
+    transform, right = model.create_transform(), []
+    for row in rows:
+        if row["split"] == "test" and row["label"] in unseen:
+            with torch.no_grad():
+                scores = model(transform(Image.open(row["path"]))[None])
+            right.append(unseen[scores.argmax()] == row["label"])
+    print(f"{len(unseen)} unseen classes: top-1 {100 * sum(right) / len(right):.1f}")
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         HasMetrics,
     )
     from .spec.registry import list_blocks, register
+    from .training.train import train
 
 __version__ = "0.1.0"
 
@@ -69,6 +70,7 @@ __all__ = [
     "register",
     "register_backbone",
     "swap_classes",
+    "train",
 ]
 
 # Names load on first use, so that listing blocks waits for no torch, and a VLAD pool for no timm.
@@ -91,6 +93,7 @@ _HOMES = {
     "models.load": ["load_model"],
     "models.model": ["Model"],
     "models.objective": ["Objective"],
+    "training.train": ["train"],
     "spec.contract": ["Context", "block"],
     "spec.errors": ["SpecError"],
     "spec.protocols": [

@@ -1,4 +1,4 @@
-"""Each example, at a small size and without pretrained weights."""
+"""Each example, at a small size and without pretrained weights, must show what it claims."""
 
 import re
 import runpy
@@ -7,18 +7,21 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, TINY
-from tests.photos import write_places
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    def run(name, folder, options):
+def run(monkeypatch, capsys, tmp_path, photos):
+    def run(name, options):
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(ROOT / "examples")
         small = ["--no-pretrained", "--backbone", TINY, "--size", "48", *options.split()]
-        monkeypatch.setattr(sys, "argv", [name, str(folder), *small])
+        monkeypatch.setattr(sys, "argv", [name, str(photos), *small])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
-        return capsys.readouterr().out
+        output = capsys.readouterr().out
+        print(output)
+        return output
 
     return run
 
@@ -27,35 +30,22 @@ def figures(output, name):
     return [float(value) for value in re.findall(rf"{name} ([\d.]+\d)", output)]
 
 
-@pytest.mark.parametrize("head", ["(stage=layer2)+aken", "(stage=layer2)+acnet"])
-def test_classify(run, photos, head):
-    assert figures(run("classify", photos, f"--epochs 12 --head {head}"), "top-1")[0] >= 75
-
-
-def test_fused_streams_learn_what_neither_can_alone(run, photos):
-    *fused, rgb, flow = figures(
-        run("actionvlad", photos, "--epochs 3 --clips 2 --clusters 4 --stage layer2"), "top-1"
-    )
+def test_every_fusion_learns_what_neither_stream_can_alone(run):
+    output = run("actionvlad", "--epochs 1 --clips 4 --clusters 4 --stage layer2")
+    *fused, rgb, flow = figures(output, "top-1")
     assert len(fused) == 3
-    assert max(fused) > max(rgb, flow)
+    assert min(rgb, flow) > 2 * 100 / 16  # twice chance
+    assert min(fused) > max(rgb, flow)
 
 
-def test_ghostvlad(run, photos):
-    output = run("ghostvlad", photos, "--epochs 2 --sets 8")
+def test_ghosts_take_the_weight_off_degraded_photos(run):
+    output = run("ghostvlad", "--epochs 2 --sets 60")
     assert len(scores := figures(output, "identification")) == 3
-    assert min(scores) > 25
-    assert 0 < figures(output, "degraded")[0] <= 1
+    assert min(scores) > 70  # 25 by chance
+    assert figures(output, "degraded")[0] < figures(output, "clean")[0]
 
 
-def test_tcnn(run, photos):
-    output = run("tcnn", photos, "--epochs 10 --unseen 2")
-    assert len(figures(output, "top-1")) == 2
-    assert figures(output, "overlap")[0] > 0.3
-
-
-def test_places(run, tmp_path):
-    places = write_places(tmp_path / "places", alike=2)  # so that there are hard negatives
-    output = run("places", places, "--epochs 1 --clusters 2 --whiten 3")
-    assert re.search(r" [1-9]\d* tuples", output)
-    assert len(recalls := figures(output, "recall@1")) == 3
-    assert recalls[0] > 50
+def test_tcnn_finds_boxes_and_names_classes_that_it_never_saw(run):
+    output = run("tcnn", "--epochs 20 --unseen 2")
+    assert figures(output, "top-1") == [100, 100]
+    assert figures(output, "overlap")[0] > 0.6

@@ -86,7 +86,6 @@ def _command(name: str, function: Callable[..., None]) -> None:
 _command("list", blocks.list_blocks)
 _command("show", blocks.show)
 _command("check", blocks.check)
-_command("compare", training.compare)
 _command("train", training.train)
 _command("evaluate", using.evaluate)
 _command("predict", using.predict)

@@ -1,136 +1,114 @@
-"""The commands that train."""
+"""The command that trains."""
 
-from collections.abc import Sequence
-from enum import StrEnum
 from pathlib import Path
-from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from .. import files
 from . import options, printing
 
-
-class Precision(StrEnum):
-    no = "no"
-    fp16 = "fp16"
-    bf16 = "bf16"
-
-
-def compare(
-    specs: Annotated[list[str], Argument(help="Models, such as 'resnet18+avg' 'resnet18+aken'.")],
-    data: options.Data,
-    json_file: options.Json = None,
-    report: Annotated[Path | None, Option(help="Also write this HTML page.")] = None,
-    epochs: Annotated[int, Option(min=1, help="Epochs before the refit.")] = 6,
-    views: Annotated[int, Option(min=1, help="Crops kept of each training photo.")] = 2,
-    seeds: Annotated[int, Option(min=1, help="Runs of each head, from --seed on.")] = 1,
-    input_size: options.InputSize = None,
-    class_embeddings: options.Embeddings = None,
-    pretrained: options.Pretrained = True,
-    lr: options.Rate = 2e-3,
-    batch_size: options.BatchSize = 32,
-    seed: options.Seed = 0,
-    workers: options.Workers = 0,
-) -> None:
-    """Train heads on frozen backbones, and rank them on the test photos."""
-    from ..workflows import compare as comparing
-    from ..workflows import report as reporting
-    from ..workflows.data import read_splits
-    from ..workflows.engine import Settings
-
-    files.check_writable(json_file, report)
-    splits = read_splits(data, needs_test=True)
-    caption = (
-        f"{len(splits.class_names)} classes: {len(splits.train)} training, "
-        f"{len(splits.val)} validation and {len(splits.test)} test photos."
-    )
-    printing.say(caption)
-    outcomes = []
-    for outcome in comparing.compare(
-        list(dict.fromkeys(specs)),
-        splits,
-        comparing.Plan(epochs, views, pretrained, options.parse_size(input_size)),
-        Settings(lr=lr, batch_size=batch_size, seed=seed, workers=workers),
-        range(seed, seed + seeds),
-        _resources(class_embeddings, splits.class_names),
-    ):
-        printing.say(f"{outcome.spec}, seed {outcome.seed}: {outcome.test.top1:.1f}")
-        outcomes.append(outcome)
-        # Written as they come, so that a later head's failure loses nothing.
-        records = reporting.summarize(outcomes, splits.class_names)
-        printing.write_json(json_file, records)
-    printing.table(reporting.COLUMNS, map(reporting.cells, records), numbers=4)
-    if report:
-        report.write_text(reporting.html_page(records, caption), encoding="utf-8")
+Source = Annotated[
+    str, Argument(metavar="MODEL", help='A spec such as "resnet18+gem", or a saved model.')
+]
+Out = Annotated[Path, Option(help="The run's folder, which load_model opens.")]
+Epochs = Annotated[int, Option(min=1, max=options.MAX_EPOCHS, help="Epochs in all.")]
+HeadEpochs = Annotated[
+    int | None, Option(min=0, help="Of these, with a frozen backbone; by default a quarter.")
+]
+Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, if any.")]
+BackboneRate = Annotated[
+    float | None,
+    Option(min=0, help="The backbone's learning rate; 1e-4, or 1e-5 for transformers or places."),
+]
+Unfreeze = Annotated[
+    int | None, Option(min=1, metavar="N", help="Fine-tune only the backbone's last N blocks.")
+]
+UpdateStatistics = Annotated[
+    bool, Option("--update-statistics", help="Also fine-tune pretrained BatchNorm statistics.")
+]
+Balance = Annotated[bool, Option("--balance", help="To classify: show every class equally often.")]
+Smoothing = Annotated[float | None, Option(min=0, help="To classify: by default 0.1.")]
+Loss = Annotated[
+    str | None,
+    Option(help="For retrieval: multi-similarity (the default), triplet, contrastive or arcface."),
+]
+Mirror = Annotated[
+    bool | None,
+    Option("--mirror/--no-mirror", help="Also learn from mirrored photos; on, except for places."),
+]
+Frames = Annotated[int, Option(min=1, help="The most frames of a clip, or photos of a set.")]
+Accumulate = Annotated[int, Option(min=1, help="Batches per optimiser step.")]
 
 
 def train(
-    spec: options.Spec,
+    spec: Source,
     data: options.Data,
-    out: Annotated[Path, Option(help="The run's folder, which load_model opens.")],
-    epochs: Annotated[int, Option(min=1, help="Epochs in all.")] = 20,
-    head_epochs: Annotated[
-        int | None, Option(min=0, help="Of these, with a frozen backbone; by default a quarter.")
-    ] = None,
+    out: Out,
+    task: options.Task = None,
+    epochs: Epochs = 20,
+    head_epochs: HeadEpochs = None,
+    resume: Resume = False,
+    overwrite: options.Overwrite = False,
+    columns: options.Columns = None,
+    radius: options.Radius = 25.0,
+    tolerance: options.Tolerance = None,
+    frames: Frames = 25,
+    mirror: Mirror = None,
     input_size: options.InputSize = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the run in --out, if any.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
-    class_embeddings: options.Embeddings = None,
+    resize: options.Resize = None,
+    in_chans: options.InChans = 3,
     pretrained: options.Pretrained = True,
+    weights: options.Weights = None,
+    class_embeddings: options.Embeddings = None,
     lr: options.Rate = 2e-3,
-    backbone_lr: Annotated[float, Option(min=0, help="The backbone's learning rate.")] = 2e-4,
-    update_statistics: Annotated[
-        bool, Option("--update-statistics", help="Also fine-tune pretrained BatchNorm statistics.")
-    ] = False,
+    backbone_lr: BackboneRate = None,
+    unfreeze: Unfreeze = None,
+    update_statistics: UpdateStatistics = False,
+    balance: Balance = False,
+    label_smoothing: Smoothing = None,
+    loss: Loss = None,
     batch_size: options.BatchSize = 32,
-    accumulate: Annotated[int, Option(min=1, help="Batches per optimiser step.")] = 1,
-    precision: Annotated[Precision, Option(help="Mixed precision.")] = Precision.no,
-    seed: options.Seed = 0,
+    accumulate: Accumulate = 1,
+    precision: options.MixedPrecision = options.Precision.no,
+    device: options.Device = None,
     workers: options.Workers = 0,
+    seed: options.Seed = 0,
 ) -> None:
-    """Calibrate, train the head, then fine-tune everything."""
-    from ..workflows import train as training
-    from ..workflows.data import read_splits
-    from ..workflows.engine import Settings, start
+    """Fit in closed form, train the head, fine-tune, and keep the epoch that validates best."""
+    from ..training.train import train
 
-    head_epochs = max(1, epochs // 4) if head_epochs is None else head_epochs
-    if head_epochs > epochs:
-        raise ValueError(f"--head-epochs is part of --epochs, so it can be at most {epochs}")
-    training.check_folder(out, resume, overwrite)
-    accelerator = start(precision.value)
-    accelerator.wait_for_everyone()  # No rank writes to the folder before all have seen it.
-    splits = read_splits(data, needs_test=False, val_share=0.1)
-    settings = Settings(lr, backbone_lr, batch_size, accumulate, seed, workers)
-    keep_statistics = pretrained and not update_statistics
-    job = training.Job(spec, epochs, head_epochs, pretrained, keep_statistics, options.parse_size(input_size), settings)
-    resources = _resources(class_embeddings, splits.class_names)
-    for epoch in training.train(accelerator, job, splits, out, resume, resources):
-        printing.say(
-            f"Epoch {epoch.number}/{epochs} ({epoch.phase}): loss {epoch.loss:.3f}, validation "
-            f"top-1 {epoch.validation.top1:.1f}{', saved' if epoch.is_best else ''}"
-        )
-    if splits.test:
-        scores = training.score_best(accelerator, out, splits, settings)
-        boxes = f", box overlap {fmean(scores.overlaps):.2f}" if scores.overlaps else ""
-        printing.say(f"Test top-1 {scores.top1:.1f} on {len(scores.labels)} photos{boxes}")
+    train(
+        spec,
+        data,
+        out,
+        task=task.value if task else None,
+        epochs=epochs,
+        head_epochs=head_epochs,
+        resume=resume,
+        overwrite=overwrite,
+        columns=options.parse_columns(columns),
+        radius=radius,
+        tolerance=tolerance,
+        frames=frames,
+        mirror=mirror,
+        input_size=options.parse_size(input_size),
+        resize=resize.value if resize else None,
+        in_chans=in_chans,
+        pretrained=pretrained,
+        weights=weights,
+        class_embeddings=class_embeddings or (),
+        lr=lr,
+        backbone_lr=backbone_lr,
+        unfreeze=unfreeze,
+        update_statistics=update_statistics,
+        balance=balance,
+        label_smoothing=label_smoothing,
+        loss=loss,
+        batch_size=batch_size,
+        accumulate=accumulate,
+        precision=precision.value,
+        device=device,
+        workers=workers,
+        seed=seed,
+    )
     printing.say(f"The model is in {out}")
-    accelerator.end_training()
-
-
-def _resources(sources: Sequence[str] | None, class_names: Sequence[str]) -> dict[str, Any]:
-    from ..workflows import knowledge
-
-    readers: dict[str, Any] = {
-        "table": knowledge.from_table,
-        "triples": knowledge.from_triples,
-        "corpus": knowledge.from_corpus,
-        "vectors": knowledge.from_word_vectors,
-    }
-    tables = []
-    for source in sources or ():
-        kind, _, file = source.partition(":")
-        kind, file = (kind, file) if kind in readers and file else ("table", source)
-        tables.append(readers[kind](file, class_names))
-    return {"class_embeddings": tables} if tables else {}

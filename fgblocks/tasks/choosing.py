@@ -32,11 +32,7 @@ def choose_task(
     if asked is not None and asked not in NAMES:
         raise ValueError(f"the task must be one of {', '.join(NAMES)}, got {asked!r}")
     if not has_ground_truth(data):
-        raise ValueError(
-            f"{data.source} has neither labels nor positions, so nothing can be trained or scored "
-            "on it. Sort the photos into class folders, or give a table; "
-            "`fgblocks fit` can calibrate a whole spec on them as they are"
-        )
+        data.require_labels()
     name = asked or _implied(data, gives_scores)
     if name == Places.name:
         if not (data.has_positions and data.has_roles):

@@ -12,7 +12,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ..data.examples import Example, hold_out
+from ..data.examples import Example, hold_out, label_indices
 from ..models.model import Model
 from ..models.objective import Objective, Result
 from ..ops.numerics import widen
@@ -77,7 +77,7 @@ class Classification(Task):
         return accuracy(outputs, examples, class_names, metrics or {})
 
     def set_confidence(self, model: Model, outputs: Tensor, examples: Sequence[Example]) -> None:
-        index = {name: label for label, name in enumerate(model.class_names or ())}
+        index = label_indices(model.class_names or ())
         scores = outputs.double() * model.recipe.temperature
         temperature = fit_temperature(scores, torch.tensor([index[e.label] for e in examples]))
         novelty = -(scores / temperature).amax(1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops.numerics import widen
+from .truth import checked_descriptors, checked_positions
 
 POSITIVE, NEGATIVE, QUERY = 1, 0, 2
 
@@ -76,7 +77,8 @@ class HardNegativeMiner:
             raise ValueError(
                 "need 0 <= positive_radius <= negative_radius, and counts of 1 or more"
             )
-        self._queries, self._database = _positions(query_positions), _positions(database_positions)
+        self._queries = checked_positions(query_positions)
+        self._database = checked_positions(database_positions)
         self._radii, self._margin = (positive_radius, negative_radius), margin
         self._negatives, self._pool = negatives, pool
         self._generator = torch.Generator().manual_seed(seed)
@@ -85,12 +87,11 @@ class HardNegativeMiner:
     @torch.no_grad()
     def mine(self, queries: Tensor, database: Tensor) -> MinedTuples:
         """Call it again whenever the cache of descriptors, (n, D) each, is refreshed."""
-        queries, database = (
-            _descriptors(queries, self._queries),
-            _descriptors(database, self._database),
-        )
+        queries = widen(checked_descriptors(queries, self._queries))
+        database = widen(checked_descriptors(database, self._database))
         tuples, alone = [], 0
-        for query, (descriptor, position) in enumerate(zip(queries, self._queries, strict=True)):
+        rows = (row for part in queries.split(256) for row in torch.cdist(part, database).square())
+        for query, (distances, position) in enumerate(zip(rows, self._queries, strict=True)):
             metres = (self._database - position).norm(dim=1)
             near = (metres <= self._radii[0]).nonzero()[:, 0]
             if not len(near):
@@ -99,8 +100,8 @@ class HardNegativeMiner:
             far = (metres > self._radii[1]).nonzero()[:, 0]
             drawn = far[torch.randperm(len(far), generator=self._generator)[: self._pool]]
             far = torch.cat([drawn, far.new_tensor(self._remembered.get(query, []))]).unique()
-            best, positive = (database[near] - descriptor).square().sum(1).min(0)
-            squared, order = (database[far] - descriptor).square().sum(1).sort()
+            best, positive = distances[near].min(0)
+            squared, order = distances[far].sort()
             hardest = far[order[squared < best + self._margin]][: self._negatives].tolist()
             if hardest:
                 self._remembered[query] = hardest
@@ -118,21 +119,3 @@ class HardNegativeMiner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._generator.set_state(state["generator"])
         self._remembered = dict(state["remembered"])
-
-
-def _positions(values: Tensor) -> Tensor:
-    # float32 rounds a UTM northing to half a metre.
-    positions = torch.as_tensor(values, dtype=torch.float64, device="cpu")
-    if positions.ndim != 2 or not len(positions) or not positions.isfinite().all():
-        raise ValueError(f"positions must be finite and (n, 2), got {tuple(positions.shape)}")
-    return positions
-
-
-def _descriptors(values: Tensor, positions: Tensor) -> Tensor:
-    descriptors = widen(torch.as_tensor(values).cpu())
-    if descriptors.ndim != 2 or len(descriptors) != len(positions):
-        raise ValueError(
-            f"descriptors must be ({len(positions)}, D), one per position, "
-            f"got {tuple(descriptors.shape)}"
-        )
-    return descriptors

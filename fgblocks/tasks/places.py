@@ -30,6 +30,11 @@ class Places(Task):
 
     name = "places"
     mirror = False
+    backbone_lr = 1e-5  # At a classifier's rate, it learns the training streets by heart.
+
+    def view(self, epoch: int, mirror: bool) -> int:
+        """Whole photos, since two random crops of one place may have little in common."""
+        return epoch % 2 if mirror else 0
 
     def hold_out(self, examples: Examples, share: float, purpose: str) -> tuple[Examples, Examples]:
         """Cuts off one end of the map, with a gap so that no place is on both sides."""

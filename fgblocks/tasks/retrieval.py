@@ -115,7 +115,7 @@ class MetricLoss(nn.Module):
 
 
 class ClassSampler(Sampler):
-    """P classes a batch with four photos of each, and about as many photos an epoch as there are."""
+    """P classes a batch, with four photos of each. An epoch is about as long as the data."""
 
     def __init__(self, dataset: Any, rows: Sequence[int], runtime: Runtime, seed: int) -> None:
         super().__init__(dataset, rows, runtime, seed)

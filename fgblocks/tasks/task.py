@@ -18,6 +18,7 @@ from .score import Score
 log = logging.getLogger("fgblocks")
 
 TEST_SHARE = 0.2
+FIRST_RANDOM_VIEW = 2
 Examples = list[Example]
 
 
@@ -59,6 +60,7 @@ class Task(ABC):
     needs_scores: ClassVar[bool] = False  # class scores from the model, or else descriptors
     val_share: ClassVar[float] = 0.2  # what `train` holds out of data with no val split
     mirror: ClassVar[bool] = True  # whether a mirrored photo teaches the same
+    backbone_lr: ClassVar[float] = 1e-4  # for a convolutional network
 
     @property
     def watched(self) -> str:
@@ -84,6 +86,10 @@ class Task(ABC):
         found, metrics = outputs(model, views, rows, runtime, embed=not self.needs_scores)
         examples = [views.examples[row] for row in rows]
         return self.score_outputs(found, examples, model.class_names or (), metrics)
+
+    def view(self, epoch: int, mirror: bool) -> int:
+        """Which view of each example an epoch shows, as `Views` numbers them."""
+        return FIRST_RANDOM_VIEW + epoch
 
     def set_confidence(  # noqa: B027
         self, model: Model, outputs: Tensor, examples: Sequence[Example]
@@ -127,12 +133,17 @@ def fitting_rows(examples: Sequence[Example], rows: Sequence[int]) -> list[int]:
 
 
 def sizes(splits: Splits) -> str:
-    """As in "90 training, 10 validation and 50 test photos"."""
-    parts = {"training": splits.train, "validation": splits.val, "test": splits.test}
-    counts = [f"{len(examples):,} {name}" for name, examples in parts.items() if examples]
-    listed = " and ".join(filter(None, [", ".join(counts[:-1]), counts[-1]]))
-    return f"{listed} {unit([*splits.train, *splits.val, *splits.test][0])}s"
+    """As in "90 photos for training, 10 for validation, 50 for testing"."""
+    held = {"validation": splits.val, "testing": splits.test}
+    others = [f"{len(examples):,} for {purpose}" for purpose, examples in held.items() if examples]
+    return (
+        ", ".join([f"{count(splits.train)} for training", *others])
+        if others
+        else count(splits.train)
+    )
 
 
-def unit(example: Example) -> str:
-    return "set" if example.members else "photo"
+def count(examples: Sequence[Example]) -> str:
+    """As in "1,500 photos"."""
+    unit = "set" if examples[0].members else "clip" if examples[0].is_clip else "photo"
+    return f"{len(examples):,} {unit}{'s' * (len(examples) != 1)}"

@@ -1,3 +1,4 @@
+import shutil
 import socket
 import subprocess
 import sys
@@ -7,16 +8,22 @@ import pytest
 import torch
 
 from tests.helpers import TINY, assert_equal_to, python
+from tests.photos import write_places
 
 pytestmark = pytest.mark.slow
 
 
 def test_two_ranks_stay_identical_and_count_each_photo_once(photos, tmp_path):
+    # Odd counts, which two ranks cannot share evenly.
+    table = shutil.copytree(photos, tmp_path / "photos") / "images.csv"
+    header, *rows = table.read_text().splitlines()
+    table.write_text("\n".join([header, *rows[1:-1]]))
+    data = table, write_places(tmp_path / "places", alike=3) / "images.csv", tmp_path / "run"
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = Path(__file__).with_name("two_ranks.py")
-    output = python(*launcher, f"--master-port={port}", script, photos, tmp_path, timeout=300)
+    output = python(*launcher, f"--master-port={port}", script, *data, timeout=300)
     assert output.endswith("2 head fine-tuning fine-tuning 11\n")
 
 

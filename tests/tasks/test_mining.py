@@ -61,3 +61,15 @@ def test_recall_counts_results_within_the_radius():
         recall_at(column(0.0), *arguments[1:])
     with pytest.raises(ValueError, match="no query has a database image"):
         HardNegativeMiner(along(0), along(99)).mine(column(0.0), column(0.0))
+
+
+def test_a_restored_miner_mines_as_the_original_does():
+    first, second = (
+        HardNegativeMiner(along(0), along(0, *range(30, 50)), pool=2, negatives=1, seed=seed)
+        for seed in (0, 1)
+    )
+    descriptors = column(0.0), column(1.0, *torch.linspace(0.1, 0.9, 20).tolist())
+    first.mine(*descriptors)
+    second.load_state_dict(first.state_dict())
+    for _ in range(10):
+        assert second.mine(*descriptors) == first.mine(*descriptors)

@@ -1,0 +1,97 @@
+"""The model that a run begins with: built from a spec, or adapted from one that exists."""
+
+import copy
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..data.examples import label_indices
+from ..data.knowledge import read_class_embeddings
+from ..models.build import build_model
+from ..models.calibration import calibratable, uncalibrated
+from ..models.load import load_model
+from ..models.model import Model
+from ..models.preprocessing import with_resize
+from ..tasks.task import Task
+from .options import TrainingOptions
+
+log = logging.getLogger("fgblocks")
+
+
+def open_source(source: Model | str | os.PathLike[str]) -> Model | str:
+    """A model of our own to change, or the spec from which to build one."""
+    if isinstance(source, Model):
+        return copy.deepcopy(source)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"train needs a spec, a saved model's folder or a Model, got {type(source).__name__}; "
+            "register_backbone gives a network of your own a name for specs"
+        )
+    # A backbone from the Hub is followed by a head, and a saved model is not.
+    is_spec = isinstance(source, str) and ("+" in source or not source.startswith("hf-hub:"))
+    return str(source) if is_spec and not os.path.isdir(source) else load_model(source)
+
+
+def initial_model(
+    source: Model | str, task: Task, class_names: list[str], options: TrainingOptions
+) -> tuple[Model, list[str]]:
+    """The model, and the paths of its steps that are to be fitted on the training examples."""
+    torch.manual_seed(options.seed)
+    if isinstance(source, Model):
+        model = _adapted(source, task, class_names, options)
+        # Whatever it was fitted on may include the photos that are about to validate it.
+        scorers = [
+            path
+            for path, step in model.blocks()
+            if step.gives.kind == "scores" and not getattr(step.module, "needs_training", False)
+        ]
+        wanted = {*uncalibrated(model), *scorers}
+    else:
+        model = build_model(
+            source,
+            class_names=class_names if task.needs_scores else None,
+            pretrained=options.pretrained,
+            input_size=options.input_size,
+            in_chans=options.in_chans,
+            resize=options.resize,
+            weights=options.weights,
+        )
+        wanted = {path for path, _ in calibratable(model)}
+    if model.output_kind not in ("vector", "scores"):
+        raise ValueError(f"{model.spec!r} gives a {model.output_kind}; add a pool, such as +gem+l2")
+    return model, [path for path, _ in calibratable(model) if path in wanted]
+
+
+def class_resources(tables: Sequence[Any], class_names: Sequence[str]) -> dict[str, Any]:
+    """Each of `tables` is a table, or a file as `--class-embeddings` names it."""
+    found = []
+    for table in tables:
+        if isinstance(table, str | os.PathLike):
+            (table,) = read_class_embeddings([str(table)], class_names)["class_embeddings"]
+        found.append(table)
+    return {"class_embeddings": found} if found else {}
+
+
+def _adapted(model: Model, task: Task, class_names: list[str], options: TrainingOptions) -> Model:
+    recipe = model.recipe
+    if options.weights or options.size not in (None, recipe.input_shape[1:]):
+        raise ValueError(
+            "--weights and --input-size are for a spec; a model that is already built keeps its own"
+        )
+    if options.resize and recipe.preprocessing:
+        recipe.preprocessing = with_resize(recipe.preprocessing, options.resize)
+    recipe.temperature, recipe.novelty_threshold = 1.0, None
+    if not task.needs_scores:
+        if model.output_kind == "scores":
+            model.reset_classifier(0)
+        return model
+    if model.num_classes == len(class_names) and model.class_names is None:
+        recipe.class_names = class_names
+    known = label_indices(model.class_names or ())
+    if model.num_classes != len(class_names) or not set(class_names) <= known.keys():
+        log.info("The model gets a new classifier, for these %d classes.", len(class_names))
+        model.reset_classifier(len(class_names), class_names)
+    return model

@@ -1,0 +1,122 @@
+import itertools
+import os
+import shutil
+
+import pytest
+import torch
+
+import fgblocks
+from fgblocks.files import locked
+from fgblocks.training.loop import Trainer
+from tests.helpers import ROOT, TINY, assert_equal_to, run
+from tests.photos import write_places
+
+STEM = f"{TINY}(stage=layer1)"
+SPEC = f"{STEM}+gem+dropout"
+FLAGS = ["--no-pretrained", "--input-size", 32, "--batch-size", 8, "--accumulate", 2]
+FLAGS += ["--epochs", 4, "--head-epochs", 2]
+RELEASE = ROOT / "tests/release/0.1.0"
+
+
+def train(data, out, *more, spec=SPEC, status=0):
+    return run("train", spec, "--data", data, "--out", out, *FLAGS, *more, status=status)
+
+
+def assert_same_run(first, second):
+    models = [fgblocks.load_model(folder) for folder in (first, second)]
+    assert models[0].recipe == models[1].recipe
+    assert_equal_to(*(model.state_dict() for model in models), 0)
+    # The checksum covers the last weights, the optimiser, the miner and the loss.
+    assert len({torch.load(f / "checkpoint.pt")["sha256"] for f in (first, second)}) == 1
+
+
+@pytest.fixture(scope="module")
+def whole(photos, tmp_path_factory):
+    train(photos, out := tmp_path_factory.mktemp("whole"))
+    return out
+
+
+@pytest.fixture
+def copied(whole, tmp_path):
+    return shutil.copytree(whole, tmp_path / "run")
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2, 5, 9])
+def test_a_run_stopped_at_any_write_resumes_exactly(photos, whole, tmp_path, monkeypatch, renames):
+    replace, calls = os.replace, itertools.count()
+
+    def failing(source, target):
+        if next(calls) >= renames:
+            raise OSError("stopped")
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", failing)
+        train(photos, tmp_path, status=1)
+    output = train(photos, tmp_path, "--resume")
+    assert ("Resuming after epoch" if renames else "starts from the beginning") in output
+    assert_same_run(tmp_path, whole)
+
+
+@pytest.mark.parametrize("task", ["retrieval", "places"])
+def test_ctrl_c_loses_neither_the_miner_nor_the_loss(photos, tmp_path, monkeypatch, task):
+    spec, flags, data = f"{STEM}+netvlad(clusters=2)", ["--loss", "arcface"], photos
+    if task == "places":
+        flags, data = [], write_places(tmp_path / "places", alike=3) / "images.csv"
+    flags += ["--task", task]
+    train(data, tmp_path / "whole", *flags, spec=spec)
+    state = torch.load(tmp_path / "whole/checkpoint.pt")["trainer"]
+    assert state["sampler"]["remembered"] if task == "places" else state["loss"]
+    run_epoch = Trainer.run_epoch
+
+    def interrupted(trainer, epoch, view):
+        if (trainer.phase, epoch) == ("fine-tuning", 1):
+            raise KeyboardInterrupt
+        return run_epoch(trainer, epoch, view)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "run_epoch", interrupted)
+        output = train(data, tmp_path / "broken", *flags, spec=spec, status=130)
+    assert "add --resume to go on after epoch 3" in output
+    train(data, tmp_path / "broken", *flags, "--resume", spec=spec)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_run_is_never_overwritten_unasked(photos, whole, copied):
+    assert "already holds a run" in train(photos, copied, status=1)
+    assert "began with spec=" in train(photos, copied, "--resume", spec=f"{STEM}+avg", status=1)
+    assert "began with balance=False" in train(photos, copied, "--resume", "--balance", status=1)
+    with locked(copied):
+        assert "another run is writing" in train(photos, copied, "--overwrite", status=1)
+    assert "already finished its 4 epochs" in train(photos, copied, "--resume")
+    assert_same_run(copied, whole)
+
+
+def test_data_may_move_but_not_change(photos, copied, tmp_path):
+    moved = shutil.copytree(photos, tmp_path / "moved")
+    train(moved, copied, "--resume")
+    for old, new in (("red", "spare"), ("blue", "red"), ("spare", "blue")):
+        (moved / "train" / old).rename(moved / "train" / new)
+    assert "photos or their labels have changed" in train(moved, copied, "--resume", status=1)
+
+
+@pytest.mark.parametrize("place", [0, 0.3, 0.7, 0.99])
+@pytest.mark.parametrize("released", [False, True])
+def test_a_damaged_checkpoint_is_named(photos, copied, released, place):
+    path = copied / "checkpoint.pt"
+    data = bytearray(
+        (RELEASE / "killed-fine-tuning" / path.name if released else path).read_bytes()
+    )
+    start = int(place * (len(data) - 4096))
+    data[start : start + 4096] = bytes(4096)
+    path.write_bytes(data)
+    assert "checkpoint.pt is damaged" in train(photos, copied, "--resume", status=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"done": 1}, "damaged"), ({"format": 9}, "newer")]
+)
+def test_a_rewritten_checkpoint_is_refused(photos, copied, change, message):
+    path = copied / "checkpoint.pt"
+    torch.save(torch.load(path, weights_only=True) | change, path)
+    assert message in train(photos, copied, "--resume", status=1)
