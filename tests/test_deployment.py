@@ -1,33 +1,57 @@
 """Compilation, torch.export and ONNX, each run at sizes other than the traced one."""
 
+import json
+import sys
+
+import numpy as np
 import onnxruntime
 import pytest
+import timm
 import torch
+from PIL import Image
 from torch.export import Dim
-from typer.testing import CliRunner
 
 import fgblocks
-from fgblocks.cli.app import app
+from fgblocks.inference import export
+from fgblocks.inference.export_photos import Preprocess
 from fgblocks.spec import registry
-from fgblocks.workflows import export
-from tests.helpers import TINY, assert_equal_to, python
+from tests.helpers import ROOT, TINY, assert_equal_to, python, run
 
-# Between them, these hold every built-in block.
+# Between them, these and TOKENS hold every built-in block.
 HEADS = [
-    "concat(avg,max,gem)+box+linear(dim=8)+bn+dropout+l2+classifier",
+    "concat(avg+unit,max,gem,attention_pool(queries=2))+box+linear(dim=8)+bn+dropout+l2+classifier",
     "concat(netvlad(clusters=3),ghostvlad,actionvlad(clusters=2))+whiten(dim=4)+semantic",
     "aken",
     "acnet(width=8)",
 ]
-SETS = f"each({TINY})+concat(ghostvlad,max,gem,fourier(features=8),avg)"
+TOKENS = "test_vit(depth=2)+concat(cls+unit,pooled,tap(stage=blocks.0)+gem)"
+SECOND_ORDER = (
+    f"{TINY}(stage=layer2)+concat(tap(stage=layer1)+isqrt_cov(dim=8)+unit,bilinear,"
+    "compact_bilinear(features=32))"
+)
+SETS = (
+    f"each({TINY}(stage=layer1))+concat(ghostvlad,max,gem,fourier(features=8),attention_pool,avg)"
+)
+DINOV2 = "vit_small_patch14_dinov2(depth=1,dynamic_img_size=true)+concat(cls,avg)"
+MODELS = [*(f"{TINY}(stage=layer2)+{head}" for head in HEADS), TOKENS]
 slow = pytest.mark.slow
 
 
-def test_the_heads_here_cover_the_built_ins():
-    built = [fgblocks.build_head(spec, (4, 2, 2), num_classes=3) for spec in HEADS]
+def exported(model, folder, *flags):
+    """The file's session, and what the command printed."""
+    model.save_pretrained(folder / "model")
+    printed = run("export", folder / "model", "--onnx", folder / "m.onnx", *flags)
+    assert {file.name for file in folder.glob("*.onnx*")} == {"m.onnx"}
+    content = (folder / "m.onnx").read_bytes()
+    assert not [path for path in (ROOT, folder, sys.prefix) if str(path).encode() in content]
+    return onnxruntime.InferenceSession(content), printed
+
+
+def test_the_models_here_cover_the_built_ins():
+    built = [fgblocks.build_model(spec, num_classes=3, input_size=32) for spec in MODELS]
     ours = {e.qualified for e in registry.entries() if e.distribution == "fgblocks"}
     used = {name for model in built for name in model.recipe.blocks}
-    assert ours - used == {"fgblocks:aken", "fgblocks:acnet"}  # presets
+    assert ours - used <= {"fgblocks:aken", "fgblocks:acnet"}  # presets
 
 
 def test_the_vlad_pools_import_nothing_heavy():
@@ -41,12 +65,10 @@ print({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdli
 
 @slow
 @pytest.mark.filterwarnings("ignore:Not calibrated")
-@pytest.mark.parametrize("spec", HEADS)
+@pytest.mark.parametrize("spec", MODELS)
 def test_a_whole_objective_compiles_as_one_graph(spec):
-    model = fgblocks.build_model(
-        f"{TINY}+{spec}".replace("+dropout", ""), num_classes=3, input_size=64
-    )
-    objective, x = fgblocks.Objective(model), torch.randn(4, 3, 64, 64)
+    model = fgblocks.build_model(spec.replace("+dropout", ""), num_classes=3, input_size=32)
+    objective, x = fgblocks.Objective(model), torch.randn(4, 3, 32, 32)
     targets = {"label": torch.tensor([0, 1, 2, 0]), "box": torch.rand(4, 4)}
     torch.compiler.reset()
     compiled = torch.compile(objective, fullgraph=True, backend="aot_eager")
@@ -65,29 +87,141 @@ def test_torch_export(spec):
     assert_equal_to(program.module()(x), model(x), 1e-4)
 
 
+@slow
 @pytest.mark.parametrize(
-    ("spec", "shape"),
+    ("spec", "size", "shape"),
     [
-        *(pytest.param(f"{TINY}+{head}", (5, 3, 80, 112), marks=slow) for head in HEADS),
-        pytest.param(SETS, (3, 4, 3, 80, 48), marks=slow),
-        pytest.param("test_vit2(dynamic_img_size=false)+gem", (5, 3, 64, 64), marks=slow),
-        (f"{TINY}(stage=layer1)+netvlad(clusters=2)", (5, 3, 80, 112)),
+        *((spec, 32, (5, 3, 80, 112)) for spec in (*MODELS, SECOND_ORDER)),
+        (SETS, 32, (3, 4, 3, 80, 48)),
+        (DINOV2, 56, (5, 3, 70, 28)),
+        ("test_vit2(depth=1,dynamic_img_size=false)+gem", 64, (5, 3, 64, 64)),
     ],
 )
-def test_onnx(spec, shape, tmp_path):
-    model = fgblocks.build_model(spec, num_classes=3, input_size=64).eval()
-    model.save_pretrained(tmp_path)
-    result = CliRunner().invoke(
-        app, ["export", str(tmp_path), "--onnx", str(tmp_path / "m.onnx")], catch_exceptions=False
-    )
-    assert result.exit_code == 0, result.output
-    assert ("image size is fixed" in result.output) == ("vit" in spec), result.output
+def test_onnx(spec, size, shape, tmp_path):
+    model = fgblocks.build_model(spec, num_classes=3, input_size=size).eval()
+    session, printed = exported(model, tmp_path)
+    assert ("image size is fixed" in printed) == ("dynamic_img_size=false" in spec), printed
     inputs = {"input": torch.randn(shape)}
     if len(shape) == 5:
         inputs["mask"] = torch.arange(4) < torch.tensor([4, 1, 0])[:, None]
-    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
-    (found,) = session.run(None, {name: x.numpy() for name, x in inputs.items()})
+    (found,) = session.run(["output"], {name: x.numpy() for name, x in inputs.items()})
     assert_equal_to(torch.tensor(found), model(*inputs.values()), 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize(
+    ("shape", "share", "interpolation"),
+    [
+        ((3, 32, 32), 0.875, "bicubic"),
+        ((3, 24, 41), 1.0, "bilinear"),
+        ((1, 33, 20), 0.9, "bicubic"),
+    ],
+)
+def test_preprocessing_gives_timms_pixels(mode, shape, share, interpolation):
+    config = {
+        "input_size": shape,
+        "crop_mode": mode,
+        "crop_pct": share,
+        "interpolation": interpolation,
+        "mean": (0.3, 0.5, 0.6)[: shape[0]],
+        "std": (1 / 255,) * shape[0],  # so that a grey level is 1
+    }
+    ours, theirs = Preprocess(config), timm.data.create_transform(**config)
+    rng, errors = np.random.default_rng(0), []
+    for size in [(1, 1), (36, 36), (36, 37), (72, 99), *rng.integers(8, 150, (40, 2))]:
+        photo = rng.integers(64, 192, (*size, 3), "uint8")
+        expected = theirs(Image.fromarray(photo).convert("RGB" if shape[0] == 3 else "L"))
+        errors.append((ours(torch.tensor(photo)[None])[0] - expected).abs().round())
+    # Pillow may take the two axes in the other order, and then rounds differently.
+    assert torch.stack(errors).max() <= 2
+    assert torch.stack(errors).flatten(1).mean(1).median() < 0.01
+
+
+@slow
+def test_a_self_contained_classifier_answers_as_predict_does(photos, tmp_path):
+    names = ["żuraw", '"b"', "c"]
+    model = fgblocks.build_model(f"{TINY}(stage=layer1)+gem", class_names=names, input_size=32)
+    paths = sorted(photos.glob("test/*/*.jpg"))
+    x = torch.stack([model.create_transform()(Image.open(path)) for path in paths])
+    fgblocks.calibrate(model, [(x, torch.arange(len(x)) // 4)], supervised=True)
+    model.recipe.temperature = 30.0
+    threshold = (-model.eval()(x).amax(1)).sort().values[5:7].mean().item()
+    model.recipe.novelty_threshold = threshold
+    session, _ = exported(model, tmp_path, "--self-contained")
+    run("predict", tmp_path / "model", *paths, "--json", tmp_path / "p.json")
+
+    (image,) = session.get_inputs()
+    assert (image.name, image.type) == ("image", "tensor(uint8)")
+    assert image.shape == ["batch", "height", "width", 3]
+    metadata = session.get_modelmeta().custom_metadata_map
+    found = {key: json.loads(value) for key, value in metadata.items()}
+    assert found == {"class_names": names, "novelty_threshold": threshold}
+    pixels = np.stack([Image.open(path) for path in paths])
+    outputs = session.run(["probabilities", "novelty", "unknown"], {"image": pixels})
+    expected = json.loads((tmp_path / "p.json").read_text())
+    for record, probabilities, novelty, unknown in zip(expected, *outputs, strict=True):
+        assert (record["label"], record["unknown"]) == (names[probabilities.argmax()], unknown)
+        numbers = record["probability"], record["novelty"]
+        assert numbers == pytest.approx((probabilities.max(), novelty), abs=1e-3)
+    assert outputs[2].sum() == 6
+
+
+@slow
+@pytest.mark.parametrize(("resize", "channels"), [("pad", 1), ("squash", 3), ("crop", 3)])
+def test_a_self_contained_embedder_takes_any_size(resize, channels, tmp_path):
+    spec, size = f"{TINY}(stage=layer1)+avg", (32, 48)
+    model = fgblocks.build_model(spec, input_size=size, in_chans=channels, resize=resize).eval()
+    session, _ = exported(model, tmp_path, "--self-contained")
+    assert session.get_modelmeta().custom_metadata_map == {}
+    for size in [(1, 1), (9, 70), (301, 43)]:
+        photo = np.random.default_rng(0).integers(64, 192, (*size, 3), "uint8")
+        (found,) = session.run(["output"], {"image": photo[None]})
+        expected = model(model.create_transform()(Image.fromarray(photo))[None])
+        assert_equal_to(torch.tensor(found), expected, 1e-3)
+
+
+@slow
+def test_a_transformers_backbone_exports(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 56}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path / "net")
+    transformers.BitImageProcessor(crop_size=56, size=64).save_pretrained(tmp_path / "net")
+    spec = f"transformers:{tmp_path / 'net'}+concat(cls,pooled,gem)"
+    model = fgblocks.build_model(spec, num_classes=3, input_size=42, pretrained=True).eval()
+    session, _ = exported(model, tmp_path, "--self-contained")
+    photo = np.random.default_rng(0).integers(64, 192, (50, 70, 3), "uint8")
+    (found,) = session.run(None, {"image": photo[None]})
+    expected = model(model.create_transform()(Image.fromarray(photo))[None]).softmax(1)
+    assert_equal_to(torch.tensor(found), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: fgblocks.build_head("avg", (4, 2, 2)),
+        lambda: fgblocks.build_model(f"each({TINY})+avg", input_size=32),
+        lambda: fgblocks.build_model(f"{TINY}+avg", input_size=32, in_chans=5),
+    ],
+)
+def test_only_a_model_of_photos_can_be_self_contained(build, tmp_path):
+    with pytest.raises(ValueError, match="without --self-contained"):
+        export.export_onnx(build(), tmp_path / "m.onnx", self_contained=True)
+    assert not list(tmp_path.iterdir())
+
+
+@slow
+def test_large_weights_never_replace_the_users_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    model, path = fgblocks.build_head("linear(dim=64)", (64,)), tmp_path / "m.onnx"
+    (theirs := tmp_path / "m.onnx.data").write_text("notes")
+    with pytest.raises(FileExistsError, match=r"would replace .*m\.onnx\.data"):
+        export.export_onnx(model, path)
+    assert (list(tmp_path.iterdir()), theirs.read_text()) == ([theirs], "notes")
+    theirs.unlink()
+    for _ in range(2):
+        export.export_onnx(model, path)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"input": np.ones((1, 64), "float32")})
+    assert_equal_to(torch.tensor(found), model(torch.ones(1, 64)), 1e-5)
 
 
 @slow

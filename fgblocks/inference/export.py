@@ -12,7 +12,6 @@ from math import ceil, lcm
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from ..files import writing
@@ -21,7 +20,7 @@ from ..spec.contract import AXES
 from .export_photos import PhotoModel
 
 TOLERANCE = 1e-4
-# A few resized pixels in ten thousand round to another grey level than Pillow's.
+# A few resized pixels lie so near to half a grey level that two runtimes round them apart.
 RESIZED_TOLERANCE = 1e-2
 _DYNAMIC = {"B": "batch", "T": "members", "N": "members", "H": "height", "W": "width"}
 
@@ -59,13 +58,12 @@ def export_onnx(model: Model, path: Path, *, self_contained: bool = False) -> Ex
 
 def _export_for_photos(model: Model, path: Path) -> Exported:
     whole = PhotoModel(model).eval()
-    transform, generator = model.create_transform(), torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
 
     def trial(batch: int, height: int, width: int, tolerance: float) -> _Trial:
         shape = batch, height, width, 3
         photos = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
-        x = torch.stack([transform(Image.fromarray(photo.numpy())) for photo in photos])
-        return _Trial({"image": photos}, whole.finish(model(x)), tolerance)
+        return _Trial({"image": photos}, whole(photos), tolerance)
 
     height, width = whole.preprocess.scale_size  # at which nothing is resampled
     trials = [

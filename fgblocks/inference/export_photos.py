@@ -31,10 +31,7 @@ class PhotoModel(nn.Module):
         return ["probabilities"] + ([] if self.threshold is None else ["novelty", "unknown"])
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
-        return self.finish(self.model(self.preprocess(image)))
-
-    def finish(self, output: Tensor) -> tuple[Tensor, ...]:
-        """What the file gives for the model's own output."""
+        output = self.model(self.preprocess(image))
         if not self.classifies:
             return (output,)
         if self.threshold is None:

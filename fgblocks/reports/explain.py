@@ -18,10 +18,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
+from ..blocks.tap import Tap
 from ..data.examples import Example
 from ..data.views import Views
 from ..files import writing
+from ..graph.chain import Features, is_backbone
 from ..graph.record import Pass
+from ..graph.step import MAP, Step
 from ..models.model import Model
 from .text import spelled_out
 
@@ -71,12 +74,12 @@ def _warn_once(model: Model, message: str) -> None:
 def _panels(model: Model, record: Pass) -> tuple[list[Panel], list[str]]:
     """What can be drawn, and the names and shapes of the rest."""
     panels, left_out = [], []
-    backbones = dict(model.backbones())
     for path, step, taken, given in _grids(model, record):
-        name, stage = path.rpartition(".")[2], step.term.options.get("stage")
-        if given and (path in backbones or step.term.name.rpartition(":")[2] == "tap"):
-            strength = record.outputs[path][0].float().norm(dim=0).cpu()
-            panels.append(Panel(f"{stage or name}: activation", "activation", strength))
+        name = step.module.stage if isinstance(step.module, Tap) else step.name
+        from_backbone = is_backbone(step) or isinstance(step.module, Tap)
+        if from_backbone and (features := _map_of(record.outputs[path])) is not None:
+            strength = features.float().norm(dim=0).cpu()
+            panels.append(Panel(f"{name}: activation", "activation", strength))
         for kind, batch in record.aux.get(path, {}).items():
             value = _arranged(kind, batch, taken, given)
             if value is None:
@@ -86,7 +89,7 @@ def _panels(model: Model, record: Pass) -> tuple[list[Panel], list[str]]:
     return panels, left_out
 
 
-def _grids(model: Model, record: Pass) -> Iterator[tuple[str, Any, Grid, Grid]]:
+def _grids(model: Model, record: Pass) -> Iterator[tuple[str, Step, Grid, Grid]]:
     """Each step, with the grids of what it takes and of the map that it gives, if any.
 
     A set has forgotten its grid, so that is followed along each chain from its last map.
@@ -97,11 +100,17 @@ def _grids(model: Model, record: Pass) -> Iterator[tuple[str, Any, Grid, Grid]]:
         chain = path.rpartition(".")[0]
         owner = chain if chain in taken else chain.rpartition(".")[0]
         taken[path] = latest.get(chain, taken.get(owner, ()))
-        output = record.outputs.get(path)
-        given = tuple(output.shape[2:]) if isinstance(output, Tensor) and output.ndim == 4 else ()
+        features = _map_of(record.outputs[path])
+        given = () if features is None else tuple(features.shape[1:])
         keeps_members = step.gives.kind == "set" and not step.term.chains
         latest[chain] = taken[path] if keeps_members else given
         yield path, step, taken[path], given
+
+
+def _map_of(output: Features) -> Tensor | None:
+    """(C, H, W), if a step gave a map. A tapped backbone leaves out one that nothing reads."""
+    batch = output.get(MAP) if isinstance(output, dict) else output
+    return batch[0] if batch is not None and batch.ndim == 4 else None
 
 
 def _arranged(kind: str, batch: Tensor, taken: Grid, given: Grid) -> Tensor | None:
@@ -137,9 +146,9 @@ def _draw(picture: Tensor, title: str, panels: list[Panel], out: Path) -> None:
 
 
 def _show(axes: Any, picture: Tensor, overlay: Tensor | None = None, **style: Any) -> None:
-    axes.imshow(picture, extent=(0, 1, 1, 0))
+    axes.imshow(picture.numpy(), extent=(0, 1, 1, 0))
     if overlay is not None:
-        axes.imshow(overlay, extent=(0, 1, 1, 0), alpha=0.55, **style)
+        axes.imshow(overlay.numpy(), extent=(0, 1, 1, 0), alpha=0.55, **style)
     axes.set(aspect=picture.shape[0] / picture.shape[1])
     axes.set_axis_off()
 
