@@ -69,8 +69,7 @@ class Views(Dataset[dict[str, Any]]):
     def __getitem__(self, key: tuple[int, int]) -> dict[str, Any]:
         row, view = key
         example = self.examples[row]
-        is_random = view >= (2 if self.mirror else 1)
-        rng = random.Random(f"{self.seed} {row} {view}") if is_random else None
+        rng = random.Random(f"{self.seed} {row} {view}") if self.is_random(view) else None
         sample: dict[str, Any] = {"label": self.labels.get(example.label, -1), "group": row}
         if self.several:
             x = torch.stack(list(self._members(example, rng)))
@@ -82,6 +81,9 @@ class Views(Dataset[dict[str, Any]]):
         if self.has_boxes and example.box:
             sample["box"] = _box_within(example.box, region, mirrored)
         return {"input": x, **sample}
+
+    def is_random(self, view: int) -> bool:
+        return view >= (2 if self.mirror else 1)
 
     def length(self, row: int) -> int:
         """The most images that view 0 of a row can hold."""

@@ -54,11 +54,23 @@ def build_model(
             backbone was trained.
         weights: A file of the backbone's weights, to load in place of the pretrained ones.
     """
+    loader = BackboneLoader(pretrained, weights)
+    return build_with_loader(spec, loader, input_size, in_chans, resize, num_classes, class_names)
+
+
+def build_with_loader(
+    spec: str,
+    loader: BackboneLoader,
+    input_size: int | tuple[int, int] | None,
+    in_chans: int,
+    resize: str | None,
+    num_classes: int | None = None,
+    class_names: Sequence[str] | None = None,
+) -> Model:
     from .preprocessing import with_resize
 
     _check_count("in_chans", in_chans, MAX_CHANNELS)
     size = () if input_size is None else image_size(input_size)
-    loader = BackboneLoader(pretrained, weights)
     model = _build(spec, "image", (in_chans, *size), num_classes, class_names, loader)
     if resize is not None and model.recipe.preprocessing:
         model.recipe.preprocessing = with_resize(model.recipe.preprocessing, resize)

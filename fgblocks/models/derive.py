@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..graph.chain import Chain, Container, steps_of, terms_of
+from ..graph.step import Step
 from ..spec import registry
 from ..spec.contract import declaration
 from ..spec.parser import Term, parse, unparse
@@ -78,6 +79,14 @@ def replace_scorer(model: Model, num_classes: int, class_names: Sequence[str] | 
         temperature=1.0,
         novelty_threshold=None,
     )
+
+
+def of_steps(model: Model, steps: Sequence[Step]) -> Model:
+    """A model of some of `model`'s own modules, so that fitting it fits them."""
+    recipe = replace(model.recipe, temperature=1.0)  # The list of calibrated steps is shared.
+    if (takes := steps[0].takes).kind == "vector":
+        recipe = replace(recipe, input_kind=takes.kind, input_shape=list(takes.shape))
+    return Model(Chain(steps), recipe)
 
 
 def _gives_scores(term: Term) -> bool:

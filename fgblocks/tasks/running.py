@@ -1,6 +1,6 @@
 """The one inference pass: each example once, shared among the processes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,19 +19,28 @@ class Outputs(NamedTuple):
 
 
 def run_model(
-    model: Model, views: Any, rows: Sequence[int], runtime: Runtime, *, embed: bool = False
+    model: Model,
+    views: Any,
+    rows: Sequence[int],
+    runtime: Runtime,
+    *,
+    embed: bool = False,
+    view: int = 0,
+    label: str = "Running the model",
 ) -> Iterator[Outputs]:
-    """What `model` gives for view 0 of `rows`, or with `embed` its `embed`, a batch at a time.
+    """What `model` gives for one view of `rows`, or with `embed` its `embed`, a batch at a time.
 
     Every process gets every batch, in order. The batches are the same for any number of
     processes, and so are the results. It leaves the model on the device, in eval mode.
     """
     runtime.place(model).eval()
     batches, long = _batches(model, views, rows, runtime)
+    if view:  # Only the evaluation view comes in chunks.
+        batches, long = [[(row, view) for row, _ in keys] for keys in batches], set()
     mine = batches[runtime.rank :: runtime.processes]
     loaded = runtime.load(views, [keys for keys in mine if keys[0][0] not in long])
     rounds = range(len(batches[:: runtime.processes]))
-    for turn in runtime.progress(rounds, len(rounds), "Running the model"):
+    for turn in runtime.progress(rounds, len(rounds), label):
         found = []
         for keys in mine[turn : turn + 1]:  # In the last round, a process may have none.
             with torch.no_grad(), runtime.autocast():
@@ -50,10 +59,14 @@ def outputs(
     model: Model, views: Any, rows: Sequence[int], runtime: Runtime, *, embed: bool = False
 ) -> Outputs:
     """All of `run_model` at once. Its descriptors are ready to compare by Euclidean distance."""
+    return joined(model, run_model(model, views, rows, runtime, embed=embed), len(rows), embed)
+
+
+def joined(model: Model, batches: Iterable[Outputs], count: int, embed: bool) -> Outputs:
     values, done, metrics = torch.empty(0), 0, dict[str, list[Tensor]]()
-    for batch in run_model(model, views, rows, runtime, embed=embed):
+    for batch in batches:
         if not done:
-            values = batch.values.new_empty(len(rows), *batch.values.shape[1:])
+            values = batch.values.new_empty(count, *batch.values.shape[1:])
         values[done : done + len(batch.values)] = batch.values
         done += len(batch.values)
         for name, value in batch.metrics.items():
@@ -82,7 +95,7 @@ def _run(model: Model, batch: Batch, embed: bool) -> Outputs:
 def _batches(
     model: Model, views: Any, rows: Sequence[int], runtime: Runtime
 ) -> tuple[list[list[Key]], set[int]]:
-    """Batches of about `batch_size` images, and the rows that hold more and are pooled by chunks."""
+    """Batches of about `batch_size` images, and the longer rows, which are pooled by chunks."""
     if not (isinstance(views, Views) and views.several):
         return runtime.in_order(rows), set()
     long = {row for row in rows if views.length(row) > runtime.batch_size}
