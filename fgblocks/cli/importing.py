@@ -24,7 +24,7 @@ def import_(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Save another project's checkpoint as a model that gives the same descriptors."""
-    from ..models.checkpoint import CONFIG, WEIGHTS
+    from ..models.checkpoint import WEIGHTS, check_free
     from ..models.importing import import_checkpoint
     from ..models.netvlad_checkpoints import DEFAULT_SIZE, import_netvlad
 
@@ -32,8 +32,7 @@ def import_(
     if Path(file).resolve() == (out / WEIGHTS).resolve():
         raise ValueError(f"saving in {out} would replace {file} itself; choose another --out")
     with locked(out):
-        if not overwrite and any((out / name).exists() for name in (CONFIG, WEIGHTS)):
-            raise ValueError(f"{out} already holds a model; choose another --out, or --overwrite")
+        check_free(out, overwrite)
         if pixel_mean is None:
             model = import_checkpoint(file, input_size=size)
         else:

@@ -14,16 +14,13 @@ import torch
 from torch import Tensor
 
 from ..spec import registry
-from .build import build_model
+from .build import build_model, image_size
 from .load import difference
 from .model import Model
 from .state_files import read_state
 from .torchvision_keys import recognise
 
 GROUP = "fgblocks.importers"
-# What nearly every place-recognition project does to an image.
-_PREPROCESSING = {"crop_pct": 1.0, "crop_mode": "squash", "interpolation": "bilinear"}
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 # A key of each layout that fgblocks-places reads, to say what to install.
 _PLACES_KEYS = {
     "aggregator.score.0.weight": "SALAD",
@@ -79,7 +76,7 @@ def import_with(
     input_size: int | tuple[int, int] | None,
 ) -> Model:
     """`import_checkpoint`, with these importers alone."""
-    size = (input_size, input_size) if isinstance(input_size, int) else input_size
+    size = None if input_size is None else image_size(input_size)
     state = read_state(path)
     found, faults = {}, []
     # Every importer is asked, so that one that is broken or half right hides no other.
@@ -156,7 +153,8 @@ def _unknown(state: Mapping[str, Any], importers: Sequence[registry.Entry]) -> s
 def _build(imported: Imported, path: str | PathLike[str]) -> Model:
     # The initial weights are all overwritten, so drawing them must not move the caller's stream.
     with torch.random.fork_rng(devices=[]):
-        model = build_model(f"{imported.backbone}+{imported.head}", input_size=imported.input_size)
+        spec = f"{imported.backbone}+{imported.head}"
+        model = build_model(spec, input_size=imported.input_size, resize="squash")
     expected = model.state_dict()
     # Checkpoints of old PyTorch lack these counters, which inference never reads.
     weights = {key: value for key, value in expected.items() if key.endswith("batches_tracked")}
@@ -169,7 +167,11 @@ def _build(imported: Imported, path: str | PathLike[str]) -> Model:
         if not value.isfinite().all():
             raise ValueError(f"{path} holds NaN or infinity, in what becomes {key}")
     assert model.recipe.preprocessing is not None
-    model.recipe.preprocessing |= _PREPROCESSING | {k: list(v) for k, v in _IMAGENET.items()}
-    model.recipe.preprocessing |= imported.preprocessing
-    model.recipe.calibrated = [name for name, *_ in model.blocks()]
+    usual = {
+        "mean": [0.485, 0.456, 0.406],
+        "std": [0.229, 0.224, 0.225],
+        "interpolation": "bilinear",
+    }
+    model.recipe.preprocessing |= {**usual, **imported.preprocessing}
+    model.recipe.calibrated = [name for name, _ in model.blocks()]
     return model.eval()

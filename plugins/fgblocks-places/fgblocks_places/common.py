@@ -1,7 +1,8 @@
-"""What the heads share: their limits, their checks and their last step."""
+"""What the heads share: limits, checks and last step, and pooling over bins."""
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from fgblocks.ops import l2_normalize, narrow_like
@@ -27,6 +28,15 @@ class Head(nn.Module):
     def descriptor(self, y: Tensor, x: Tensor) -> Tensor:
         """(B, ...) -> (B, width) of unit length, in the precision that suits the input `x`."""
         return narrow_like(l2_normalize(y.flatten(1), eps=self.eps), x)
+
+
+def bins(length: int, count: int, like: Tensor) -> Tensor:
+    """Adaptive average pooling as a matrix, (count, length). This form exports at any length."""
+    place = torch.arange(length, device=like.device)
+    cell = torch.arange(count, device=like.device)[:, None]
+    inside = ((place + 1) * count > cell * length) & (place * count < (cell + 1) * length)
+    weights = inside.to(like.dtype)
+    return weights / weights.sum(1, keepdim=True)
 
 
 def check_counts(most: int = MAX_SIZE, **counts: int) -> None:

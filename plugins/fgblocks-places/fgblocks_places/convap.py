@@ -1,11 +1,10 @@
 """Conv-AP, a convolution and adaptive pooling: Ali-bey, Chaib-draa and Giguère, 2022."""
 
-import torch
 from torch import Tensor, nn
 
 import fgblocks
 
-from .common import EPS, Head, check_counts, check_map, check_parameters
+from .common import EPS, Head, bins, check_counts, check_map, check_parameters
 
 
 class ConvAPPool(Head):
@@ -23,20 +22,11 @@ class ConvAPPool(Head):
 
     def forward(self, x: Tensor) -> Tensor:
         check_map(x, self.project.in_features, "Conv-AP")
-        down, across = _bins(x.shape[2], self.rows, x), _bins(x.shape[3], self.columns, x)
+        down, across = bins(x.shape[2], self.rows, x), bins(x.shape[3], self.columns, x)
         cells = (down[:, None, :, None] * across[None, :, None, :]).flatten(2).flatten(0, 1)
         # Averages commute with a 1×1 convolution, which then runs once a cell and not N times.
         means = (x.flatten(2) @ cells.T).transpose(1, 2).contiguous()
         return self.descriptor(self.project(means).transpose(1, 2), x)
-
-
-def _bins(length: int, count: int, like: Tensor) -> Tensor:
-    """Adaptive average pooling as a matrix, (count, length). This form exports at any length."""
-    place = torch.arange(length, device=like.device)
-    cell = torch.arange(count, device=like.device)[:, None]
-    inside = ((place + 1) * count > cell * length) & (place * count < (cell + 1) * length)
-    weights = inside.to(like.dtype)
-    return weights / weights.sum(1, keepdim=True)
 
 
 @fgblocks.block(takes="map", gives="vector")

@@ -3,8 +3,9 @@
 from torch import Tensor, nn
 
 import fgblocks
+from fgblocks.ops import l2_normalize
 
-from .common import EPS, MAX_REPEATS, Head, check_counts, check_map, check_parameters
+from .common import EPS, MAX_REPEATS, Head, bins, check_counts, check_map, check_parameters
 
 
 class Mixer(nn.Module):
@@ -54,6 +55,8 @@ class MixVPRPool(Head):
         self.grid = height, width
         self.mixers = nn.Sequential(*(Mixer(positions, hidden) for _ in range(blocks)))
         self.channels, self.rows = nn.Linear(dim, channels), nn.Linear(positions, rows)
+        # The rows start as horizontal bands. Random signs would cancel what neighbours share.
+        self.rows.weight = nn.Parameter(l2_normalize(bins(positions, rows, self.rows.weight)))
 
     def forward(self, x: Tensor) -> Tensor:
         check_map(x, self.channels.in_features, "MixVPR")

@@ -8,23 +8,13 @@ from torch import Tensor, nn
 import fgblocks
 from fgblocks.ops import as_set, full_precision, l2_normalize, masked_mean, narrow_like, widen
 
-from .common import EPS, MAX_REPEATS, Head, check_counts, check_parameters
+from .common import EPS, MAX_REPEATS, Head, check_counts
+from .perceptron import Perceptron
 
 # Stands for the dustbin's mass of zero, whose logarithm would not be finite.
 _NO_MASS = 1e-30
-
-
-class Perceptron(nn.Module):
-    """Two layers with a ReLU between them: (..., D) -> (..., width)."""
-
-    def __init__(self, dim: int, hidden: int, width: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        check_parameters(hidden * (dim + width), "ask for a smaller hidden")
-        self.hidden, self.out = nn.Linear(dim, hidden), nn.Linear(hidden, width)
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.out(self.dropout(self.hidden(x).relu_()))
+_SAMPLES = 20_000
+_SCORE_DEVIATION = 2.0
 
 
 class SALADToken(Head):
@@ -44,6 +34,8 @@ class SALADClusters(Head):
 
     Each cluster's vector V_k has unit length, and V_k[d] is at d · clusters + k.
     """
+
+    needs_calibration = False
 
     def __init__(
         self,
@@ -81,6 +73,29 @@ class SALADClusters(Head):
             sums = widen(features).transpose(1, 2) @ assignment
         y = l2_normalize(sums, dim=1, eps=self.eps).flatten(1)
         return narrow_like(y, x), {"assignment": assignment}
+
+    @torch.no_grad()
+    def calibrate(self, data: fgblocks.CalibrationData) -> bool:
+        """Start from whitened principal components, scored by their likeness to drawn ones."""
+        points = data.sample(_SAMPLES)
+        mean, half = points.mean(0), self.features.hidden.out_features // 2
+        points, width = points - mean, self.features.out.out_features
+        variances, directions = torch.linalg.eigh((points.T @ points).double() / len(points))
+        kept = min(self.dim, width, half)
+        if not kept or variances[-1] <= 0:
+            return False
+        gains = variances[-kept:].clamp_min(1e-4 * variances[-1]).rsqrt()
+        whitening = (directions[:, -kept:] * gains).T.to(points.dtype)
+        drawn = points.new_empty(self.scores.out.out_features, dtype=torch.long)
+        drawn.random_(len(points), generator=data.generator)
+        centres = l2_normalize(points[drawn] @ whitening.T)
+        # Spread over all hidden units, so that dropout blurs each value and erases none.
+        spread = nn.init.orthogonal_(points.new_empty(half, kept), generator=data.generator)
+        inner = spread @ whitening
+        unspread = nn.functional.pad(spread.T, (0, 0, 0, width - kept))
+        self.features.start_linear(inner, -inner @ mean, unspread)
+        self.scores.start_linear(inner, -inner @ mean, _SCORE_DEVIATION * centres @ spread.T)
+        return True
 
 
 def transport(scores: Tensor, mask: Tensor | None, iterations: int) -> Tensor:
@@ -135,15 +150,20 @@ class SALADPool(Head):
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, summary: Tensor | None = None
     ) -> Tensor:
-        return self.forward_aux(x, mask, summary=summary)[0]
+        return self._join(self.clusters(x, mask), x, mask, summary)
 
     def forward_aux(
         self, x: Tensor, mask: Tensor | None = None, *, summary: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         local, aux = self.clusters.forward_aux(x, mask)
+        return self._join(local, x, mask, summary), aux
+
+    def _join(
+        self, local: Tensor, x: Tensor, mask: Tensor | None, summary: Tensor | None
+    ) -> Tensor:
         if summary is None:
             summary = masked_mean(*as_set(x, mask, "SALAD"))
-        return self.descriptor(torch.cat([self.token(summary), local], 1), x), aux
+        return self.descriptor(torch.cat([self.token(summary), local], 1), x)
 
 
 @fgblocks.block(takes="vector", gives="vector")

@@ -176,6 +176,18 @@ def test_the_salad_block_is_the_module():
     torch.testing.assert_close(model(x), pool(x))
 
 
+def test_salad_calibrates_to_white_features_and_scores_that_are_linear():
+    pool = SALADPool(7, clusters=3, features=4, token=5, hidden=13).eval()
+    x = torch.randn(50, 40, 7) * torch.arange(1, 8) + 3
+    fgblocks.calibrate(pool, [x])
+    points = x.flatten(0, 1)
+    features, scores = pool.clusters.features(points), pool.clusters.scores(points)
+    close = {"rtol": 0, "atol": 1e-3}
+    torch.testing.assert_close(features.T @ features / len(points), torch.eye(4), **close)
+    torch.testing.assert_close(scores.std(0), torch.full((3,), 2.0), **close)
+    torch.testing.assert_close(features @ (features.T @ scores) / len(points), scores, **close)
+
+
 def test_boq():
     pool, x = randomized(BoQPool(7, width=6, queries=3, rows=4, heads=2)), maps(2, 3)
     y, aux = pool.forward_aux(x)
