@@ -113,11 +113,15 @@ class Backbone(nn.Module):
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Save memory in training by computing activations again in the backward pass."""
         net: Any = self.net
-        if hasattr(net, "set_grad_checkpointing"):
+        recorders = self.readout.recorders if isinstance(self.readout, TappedReadout) else []
+        tapped = [recorder.path for recorder in recorders if recorder.side == "output"]
+        # A hook inside a checkpoint cannot be compiled, and timm's checkpoints enclose the hooks.
+        if hasattr(net, "set_grad_checkpointing") and not tapped:
             with suppress(AssertionError):  # timm's way to say that a family has none
                 return net.set_grad_checkpointing(enable)
         for path in self._blocks:
-            checkpoint_block(net.get_submodule(path), enable)
+            if not any(inner.startswith(f"{path}.") for inner in tapped):
+                checkpoint_block(net.get_submodule(path), enable)
 
     def last_blocks(self, count: int) -> list[nn.Parameter]:
         """The parameters of the last `count` blocks, and of all that runs after them."""

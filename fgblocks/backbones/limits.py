@@ -15,13 +15,14 @@ from .source import BackboneError
 MAX_VALUES = 8_000_000_000
 MAX_MODULES = 10_000
 MAX_OPTION = 1_000_000
-MAX_MULTIPLIER = 100
+# Tighter limits, by a word in the option's name, for those that count layers.
+_MAX_BY_WORD = {"multiplier": 100, "depth": 2_000, "layers": 2_000}
 
 
 def check_numbers(options: Mapping[str, Any]) -> None:
     """Constructors make lists as long as their options say, before they make any module."""
     for key, value in options.items():
-        limit = MAX_MULTIPLIER if "multiplier" in key else MAX_OPTION
+        limit = next((most for word, most in _MAX_BY_WORD.items() if word in key), MAX_OPTION)
         if isinstance(value, list | tuple):
             for item in value:
                 check_numbers({key: item})

@@ -101,10 +101,11 @@ class TappedReadout:
     def __init__(self, readout: Readout, readers: dict[str, Reader], features: bool) -> None:
         self.readout, self.readers, self.features = readout, readers, features
         self.indices = sorted({r.index for r in readers.values() if isinstance(r, IntermediateMap)})
+        hooked = [r for r in readers.values() if isinstance(r, ModuleMap | ClassToken)]
+        self.recorders = list(dict.fromkeys(reader.recorder for reader in hooked))
 
     def attach(self, net: nn.Module) -> None:
-        hooked = [r for r in self.readers.values() if isinstance(r, ModuleMap | ClassToken)]
-        for recorder in dict.fromkeys(reader.recorder for reader in hooked):
+        for recorder in self.recorders:
             net.get_submodule(recorder.path).register_forward_hook(recorder)
 
     def __call__(self, net: Any, x: Tensor) -> dict[str, Tensor]:

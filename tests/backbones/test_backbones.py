@@ -296,8 +296,8 @@ def test_update_bn_estimates_held_statistics_anew(frozen):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("test_vit(depth=1000000)", "limited to 10,000 modules"),
-        ("test_vit(depth=1000000000)", "depth is limited to 1,000,000"),
+        ("test_vit(depth=1000000)", "depth is limited to 2,000"),
+        ("test_vit(depth=2000)", "limited to 10,000 modules"),
         ("test_vit(embed_dim=40000)", "limited to 8,000,000,000 parameters"),
         ("test_convnext(dims=[8,8,8,90000])", "limited to 8,000,000,000 parameters"),
         ("torchvision:mobilenet_v2(width_mult=9000.0)", "limited to 8,000,000,000 parameters"),

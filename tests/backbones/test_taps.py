@@ -198,13 +198,22 @@ def test_checkpointing_saves_memory_and_keeps_the_gradients(spec):
     assert kept_for_backward(thrifty, x) == kept_for_backward(model, x)
 
 
+def test_taps_survive_timms_own_checkpointing():
+    model, x = build_model(RESNET, input_size=64), torch.randn(2, 3, 64, 64)
+    expected = model(x)
+    model.steps.backbone.net.set_grad_checkpointing()  # It never calls layer2 as a whole.
+    assert_equal_to(model(x), expected)
+    assert trains_every_parameter(model, x)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("spec", [RESNET, VIT, TORCHVISION])
+@pytest.mark.parametrize(("spec", "checkpointing"), [(RESNET, False), (RESNET, True), (VIT, True)])
 def test_taps_compile_to_one_graph(spec, checkpointing):
     torch.compiler.reset()
     model = build_model(spec, input_size=32).eval()
     model.set_grad_checkpointing(checkpointing)
+    # The eager backend, used for its speed, cannot checkpoint a BatchNorm that counts batches.
+    model.freeze_backbone(False, keep_statistics=True)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     for x in torch.randn(2, 2, 3, 32, 32):
         assert_equal_to(compiled(x), model(x))

@@ -136,7 +136,7 @@ def test_a_checkpoint_cannot_ask_for_code_or_any_size(tmp_path):
     assert_equal_to(model(x), whole(x).pooler_output)
     with pytest.raises(SpecError, match="model_type is 'evil', and fgblocks reads vit"):
         build(auto_map=code, model_type="evil")
-    with pytest.raises(SpecError, match="num_hidden_layers is limited to 1,000,000"):
+    with pytest.raises(SpecError, match="num_hidden_layers is limited to 2,000"):
         build(num_hidden_layers=10**9)
     build_model(TINY, input_size=32).save_pretrained(tmp_path)
     with pytest.raises(SpecError, match="load_model"):
@@ -171,6 +171,7 @@ def test_it_compiles_checkpoints_and_exports(family, tmp_path):
     assert_equal_to(exported(x)[0], model(x), 1e-4)
     torch.compiler.reset()
     model.set_grad_checkpointing()
+    model.freeze_backbone(False, keep_statistics=True)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_equal_to(compiled(x), model(x))
     assert trains_every_parameter(compiled, x)
