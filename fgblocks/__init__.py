@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         HasMetrics,
     )
     from .spec.registry import list_blocks, register
+    from .training.fit import fit
     from .training.train import train
 
 __version__ = "0.1.0"
@@ -63,6 +64,7 @@ __all__ = [
     "calibrate",
     "collate_sets",
     "extend_model",
+    "fit",
     "import_checkpoint",
     "import_netvlad",
     "list_blocks",
@@ -93,6 +95,7 @@ _HOMES = {
     "models.load": ["load_model"],
     "models.model": ["Model"],
     "models.objective": ["Objective"],
+    "training.fit": ["fit"],
     "training.train": ["train"],
     "spec.contract": ["Context", "block"],
     "spec.errors": ["SpecError"],

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from . import blocks, export, importing, training, using
+from . import blocks, export, fitting, importing, training, using
 from .printing import complain, is_first_process, say
 
 app = typer.Typer(
@@ -83,6 +83,8 @@ def _command(name: str, function: Callable[..., None]) -> None:
     app.command(name)(run)
 
 
+_command("fit", fitting.fit)
+_command("compare", fitting.compare)
 _command("list", blocks.list_blocks)
 _command("show", blocks.show)
 _command("check", blocks.check)

@@ -29,10 +29,7 @@ class Score(ABC):
     @property
     def interval(self) -> tuple[float, float]:
         """Wilson's 95% interval of `value`, for examples that are independent."""
-        from scipy.stats import binomtest
-
-        low, high = binomtest(int(self.right.sum()), len(self.right)).proportion_ci(method="wilson")
-        return 100 * float(low), 100 * float(high)
+        return wilson_interval(int(self.right.sum()), len(self.right))
 
     @property
     @abstractmethod
@@ -52,6 +49,13 @@ class Score(ABC):
 
 def percent(right: Tensor) -> float:
     return 100 * int(right.sum()) / len(right)
+
+
+def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    from scipy.stats import binomtest
+
+    low, high = binomtest(right, count).proportion_ci(method="wilson")
+    return 100 * float(low), 100 * float(high)
 
 
 def paired_p_value(first: Tensor, second: Tensor) -> float:

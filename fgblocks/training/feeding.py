@@ -9,6 +9,8 @@ from ..models.extractor import features_of
 from ..models.model import Model
 from ..runtime import Batch, Key, Runtime
 from ..tasks.running import Outputs, joined, run_model
+from ..tasks.score import Score
+from ..tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,16 @@ class Feed:
         else:
             batches = self._passing(self.features, model, rows, view, embed)
         return joined(model, batches, len(rows), embed)
+
+    def score(self, task: Task, model: Model, rows: Sequence[int]) -> Score:
+        found = self.outputs(self.runnable(model), rows, embed=not task.needs_scores)
+        examples = [self.dataset.examples[row] for row in rows]
+        return task.score_outputs(found.values, examples, model.class_names or (), found.metrics)
+
+    def first_batch(self, rows: Sequence[int]) -> Batch:
+        """A few of the inputs themselves, to time a whole model on."""
+        size = 1 if self.dataset.several else self.runtime.batch_size
+        return next(self.runtime.load(self.dataset, [[(row, 0) for row in rows[:size]]]))
 
     def _passing(
         self, features: Features, model: Model, rows: Sequence[int], view: int, embed: bool
