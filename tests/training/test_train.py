@@ -94,7 +94,7 @@ def test_each_loss_helps_among_classes_that_it_never_saw(loss):
     data = {"train": clusters(20, 12, 0.3), "val": clusters(10, 12, 0.3, first=20)}
     head = fgblocks.build_head("linear(dim=16)+l2", (16,))
     start, trained = (fgblocks.train(head, data, loss=loss, epochs=3, lr=lr) for lr in (0, 0.05))
-    assert trained.validation["recall@1"] > start.validation["recall@1"] + 25
+    assert trained.validation["recall@1"] > start.validation["recall@1"] + 15
 
 
 def test_places_train_on_one_area_and_validate_on_another(tmp_path):

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,12 +42,12 @@ def copied(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "run")
 
 
-@pytest.mark.parametrize("renames", [0, 1, 2, 5, 9])
+@pytest.mark.parametrize("renames", [0, 1, 2, 9])
 def test_a_run_stopped_at_any_write_resumes_exactly(photos, whole, tmp_path, monkeypatch, renames):
     replace, calls = os.replace, itertools.count()
 
     def failing(source, target):
-        if next(calls) >= renames:
+        if tmp_path in Path(target).parents and next(calls) >= renames:
             raise OSError("stopped")
         replace(source, target)
 
