@@ -8,6 +8,8 @@ from ._checks import at_least, expect_map, within_budget
 
 # Where a calibrated mask is half open, in root-mean-square activations.
 PEAK = 4.0
+# The start for a classifier: there M2 also asks a value to be CONTRAST times its neighbours' mean.
+LOCAL_PEAK, CONTRAST, STEEPNESS = 2.0, 2.0, 1.5
 
 
 class CasAttention(nn.Module):
@@ -45,11 +47,16 @@ class CasAttention(nn.Module):
         """Start both masks as sigmoid(x / rms − 4), which amplifies each channel's peaks.
 
         A mean dilutes the few positions that show a telling part; a few photos are too little to
-        learn that from constant masks.
+        learn that from constant masks. With labels, M2 opens only where a value stands above its
+        neighbours, so that a wide blob counts little more than a small one, as in max pooling.
         """
         size = data.sample(20_000).square().mean().sqrt()
         if size == 0:
             raise ValueError("its input is all zeros")
         for conv in (self.first, self.second):
             nn.init.dirac_(conv.weight).div_(size.to(conv.weight.device))
-            nn.init.constant_(conv.bias, -PEAK)  # type: ignore[arg-type]
+            nn.init.constant_(conv.bias, -LOCAL_PEAK if data.supervised else -PEAK)  # type: ignore[arg-type]
+        if data.supervised:
+            kernel = size.new_full((3, 3), -CONTRAST / 8)
+            kernel[1, 1] = 1
+            self.second.weight.diagonal().copy_(STEEPNESS / size * kernel[..., None])

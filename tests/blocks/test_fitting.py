@@ -105,6 +105,15 @@ def test_semantic_names_a_class_without_photos_from_its_table():
     assert (head(rows[~seen]).argmax(1) == 12).float().mean() > 0.8
 
 
+def test_with_labels_cas_starts_by_amplifying_local_peaks():
+    cas = fgblocks.CasAttention(2).to(memory_format=torch.channels_last)
+    cas.calibrate(Data(torch.full((4, 2), 3.0), torch.arange(4)))
+    x = 12 * torch.rand(1, 2, 4, 5)
+    neighbours = (9 * torch.nn.functional.avg_pool2d(x, 3, 1, 1) - x) / 8
+    y = x + reference.sigmoid(x / 3 - 2) * x
+    assert_equal_to(cas(x), x + reference.sigmoid(1.5 * (x - 2 * neighbours) / 3 - 2) * y, 1e-5)
+
+
 def test_unit_takes_the_mean():
     rows = photos(5)[0]
     expected = torch.stack([0.5 * reference.unit(v - rows.mean(0)) for v in rows])
