@@ -53,7 +53,7 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor) and not result.is_meta:
             held = result.untyped_storage().nbytes() // result.element_size()
             self.elements = max(self.elements, held)
         return result

@@ -110,20 +110,14 @@ def compare(
     """Train heads on frozen backbones, and say which differences on the test photos are real."""
     shared = _shared_options(locals())
     from ..training.compare import Comparison, Schedule
-    from ..training.frozen import FrozenOptions, distinct
-    from ..training.initial import class_resources
+    from ..training.frozen import FrozenOptions
     from ..training.summary import summarize
 
     check_writable(json_file, report)
-    chosen, specs = FrozenOptions(**shared), distinct(specs)
-    found = chosen.read(data, specs)
-    work = chosen.choose_task(found)
-    splits = work.split(found, needs_test=True, val_share=0.2)
-    printing.say(caption := work.describe(splits))
-    resources = class_resources(chosen.class_embeddings, splits.class_names)
-    comparison = Comparison(work, splits, resources, chosen, Schedule(epochs, views, lr, seeds))
+    schedule = Schedule(epochs, views, lr, seeds)
+    comparison = Comparison(specs, data, FrozenOptions(**shared), schedule)
     outcomes = []
-    for outcome in comparison.run(specs):
+    for outcome in comparison.run():
         printing.say(f"{outcome.spec}, seed {outcome.seed}: {outcome.test.value:.1f}")
         outcomes.append(outcome)
         # Written as they come, so that an interruption loses nothing.
@@ -133,7 +127,9 @@ def compare(
         if report:
             from ..reports.pages import write_ranking_page
 
-            write_ranking_page(report, "Heads compared", caption, best.measure, records, best)
+            write_ranking_page(
+                report, "Heads compared", comparison.protocol, best.measure, records, best
+            )
         _show_comparison(records, best.measure)
         best.warn()
     if comparison.failed:

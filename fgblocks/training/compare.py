@@ -5,10 +5,10 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
 
 import torch
 
@@ -17,20 +17,20 @@ from ..data.views import note_cropping
 from ..models.calibration import check_resources
 from ..models.extractor import features_of, features_wanted, starts_with_backbone
 from ..models.model import Model
-from ..runtime import Runtime
 from ..spec.parser import parse, unparse
 from ..tasks.score import Score
-from ..tasks.task import Splits, Task, fitting_rows
+from ..tasks.task import fitting_rows
 from .candidates import Cost, descriptor_width, first_line, model_cost
 from .choosing import Chooser
 from .feeding import Feed, head_runtime
-from .frozen import FrozenOptions, is_bare_backbone
+from .frozen import FrozenOptions, distinct, is_bare_backbone
+from .initial import class_resources
 from .loop import Optimization, Trainer
 from .start import feed_for, fit_blocks
 
 log = logging.getLogger("fgblocks")
 
-TRAINING_BATCH = 32
+VAL_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -56,18 +56,21 @@ class Outcome:
 
 
 class Comparison:
+    """Making one reads the data, and `run` does the work."""
+
     def __init__(
-        self,
-        task: Task,
-        splits: Splits,
-        resources: Mapping[str, Any],
-        options: FrozenOptions,
-        schedule: Schedule,
+        self, specs: Sequence[str], data: Path, options: FrozenOptions, schedule: Schedule
     ) -> None:
-        self.task, self.names, self.resources = task, splits.class_names, resources
-        self.options, self.schedule, self.runtime = options, schedule, options.runtime()
+        self.specs, self.options, self.schedule = distinct(specs), options, schedule
+        self.runtime = options.runtime()
         if self.runtime.processes > 1:
             raise ValueError("compare runs in one process; start it without a launcher")
+        found = options.read(data, self.specs)
+        self.task = options.choose_task(found)
+        splits = self.task.split(found, needs_test=True, val_share=VAL_SHARE)
+        self.protocol, self.names = self.task.describe(splits), splits.class_names
+        log.info("%s", self.protocol)
+        self.resources = class_resources(options.class_embeddings, self.names)
         self.examples = [*splits.train, *splits.val, *splits.test]
         self.train = range(len(splits.train))
         self.both = range(len(splits.train) + len(splits.val))
@@ -75,13 +78,13 @@ class Comparison:
         self.test = range(len(self.both), len(self.examples))
         self.failed: dict[str, str] = {}
 
-    def run(self, specs: Sequence[str]) -> Iterator[Outcome]:
+    def run(self) -> Iterator[Outcome]:
         """One outcome for each seed and spec, as it finishes. A spec that fails is noted."""
         with ExitStack() as stack:
             # Every spec is refused now or never.
-            models = {spec: self._build(spec) for spec in specs if not is_bare_backbone(spec)}
+            models = {spec: self._build(spec) for spec in self.specs if not is_bare_backbone(spec)}
             feeds = self._feeds(models, stack)
-            for backbone in filter(is_bare_backbone, specs):
+            for backbone in filter(is_bare_backbone, self.specs):
                 rows = fitting_rows(self.examples, self.both)
                 arguments = self.names, self.resources, self.options, self.runtime
                 chooser = stack.enter_context(Chooser(self.task, self.examples, rows, *arguments))
@@ -193,10 +196,7 @@ class Comparison:
         """Train for so many epochs, and yield each one's loss."""
         if not epochs:
             return
-        head, dataset = feed.runnable(model), feed.dataset
-        runtime: Runtime = replace(
-            self.runtime, batch_size=self.options.batch_size or TRAINING_BATCH
-        )
+        head, dataset, runtime = feed.runnable(model), feed.dataset, self.runtime
         if feed.features:
             dataset, runtime = feed.features.dataset(features_of(head)), head_runtime(runtime)
         rates = Optimization(self.schedule.lr, seed=seed)

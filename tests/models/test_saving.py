@@ -12,7 +12,7 @@ import fgblocks
 from fgblocks import build_head, build_model, load_model
 from fgblocks.models import checkpoint
 from fgblocks.spec import registry
-from tests.helpers import ROOT, TINY, assert_equal_to, python
+from tests.helpers import ROOT, TINY, LargestTensor, assert_equal_to, python
 
 X = torch.arange(8.0).view(2, 4)
 
@@ -168,3 +168,19 @@ def test_the_hub_gives_both_files_from_one_commit(tmp_path, saved, monkeypatch):
         ("owner/birds", "config.json", "v2"),
         ("owner/birds", "model.safetensors", tmp_path.name),
     ]
+
+
+def test_an_edited_config_is_refused_before_it_allocates(tmp_path, saved):
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("dim=3", "dim=9000000"))
+    with LargestTensor() as largest, pytest.raises(ValueError, match="altered"):
+        load_model(tmp_path)
+    assert largest.elements < 100
+
+
+def test_format_1_saves_again_as_the_present_format(tmp_path):
+    model = load_model(ROOT / "tests/checkpoints/format-1/heads")
+    assert (model.recipe.temperature, model.recipe.novelty_threshold) == (1, None)
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["format"] == checkpoint.FORMAT
+    assert load_model(tmp_path).fingerprint() == model.fingerprint()

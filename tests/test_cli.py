@@ -1,0 +1,103 @@
+"""What all the commands share, and the small ones."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import fgblocks
+from fgblocks import files
+from fgblocks.cli.options import parse_size
+from tests.helpers import TINY, python, run
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["list"], ["train", "--help"], ["fit", "--help"]]
+)
+def test_help_and_names_need_no_torch(arguments):
+    program = f"""
+import sys
+from fgblocks.cli.app import app
+app({arguments}, standalone_mode=False)
+print([name for name in sys.modules if name == "torch" or name.startswith("fgblocks_")])"""
+    assert python("-c", program).endswith("[]\n")
+
+
+def test_list_show_and_check(register):
+    @register("vector", "vector")
+    def changes(ctx):
+        return torch.nn.ReLU(inplace=True)
+
+    assert run("--version") == f"fgblocks {fgblocks.__version__}\n"
+    assert "clusters=64" in run("list", "--options")
+    assert "map (96, 2, 3)" in run("show", f"{TINY}+acnet", "--input-size", "64x96")
+    assert "Did you mean 'netvlad'" in run("show", f"{TINY}+netvald", status=1)
+    assert "cmd.exe" in run("show", f"'{TINY}+avg'", status=1)
+    assert "passed  gradcheck" in run("check", "l2", "--skip", "compile")
+    assert "FAILED  input_unchanged" in run("check", "changes", "--skip", "compile", status=1)
+
+
+def test_show_opens_a_saved_model(tmp_path):
+    model = fgblocks.build_model(f"{TINY}+gem", class_names=["crow", "jay"], input_size=32)
+    model.save_pretrained(tmp_path)
+    output = run("show", tmp_path)
+    assert "Classes: crow, jay" in output
+    assert "scores (2)" in output
+
+
+def test_sizes_as_people_type_them():
+    assert list(map(parse_size, ["224", "240x320", "240 X 320"])) == [224, (240, 320), (240, 320)]
+    with pytest.raises(ValueError, match="HxW"):
+        parse_size("240,320")
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--views", 10**8], 2, "Invalid value for '--views'"),
+        (["--device", "gpu"], 1, "the device 'gpu' cannot be used"),
+        (["--workers", 10**6], 1, "workers must be from 0 to 256"),
+        (["--json", "file/a.json"], 1, "cannot write file"),
+        (["--json", "a", "--report", "a"], 1, "named for two outputs"),
+    ],
+)
+def test_bad_flags_fail_before_any_photo_is_read(flags, status, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("file").touch()
+    assert message in run("compare", f"{TINY}+avg", "--data", "absent", *flags, status=status)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), MemoryError()])
+def test_running_out_of_memory_is_one_message(photos, tmp_path, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("fgblocks.models.extractor.Extractor.__call__", fail)
+    flags = ["--data", photos, "--no-pretrained", "--input-size", 32]
+    for command in (["compare"], ["fit", "--out", tmp_path]):
+        assert "Lower --batch-size" in run(*command, f"{TINY}+avg", *flags, status=1)
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_files(tmp_path, monkeypatch):
+    earlier = fgblocks.build_head("linear(dim=2)", (4,))
+    earlier.save_pretrained(tmp_path)
+    files.write_json(tmp_path / "a.json", [1])
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"cannot write .*a\.json: No space"):
+        files.write_json(tmp_path / "a.json", [2])
+    with pytest.raises(OSError, match=r"cannot write .*model\.safetensors: No space"):
+        fgblocks.build_head("linear(dim=3)", (4,)).save_pretrained(tmp_path)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_second_run_into_one_folder_is_refused(photos, tmp_path):
+    with files.locked(tmp_path):
+        output = run("fit", f"{TINY}+avg", "--data", photos, "--out", tmp_path, status=1)
+    assert "another run is writing" in output
