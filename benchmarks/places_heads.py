@@ -1,6 +1,6 @@
 """Time and memory of the place heads, each beside a plain transcription of its equations.
 
-    python benchmarks/places_heads.py [--device cuda] [--batch 4] [--seconds 1]
+    python benchmarks/places_heads.py [salad boq mixvpr convap cosplace] [--device cuda]
 
 It needs plugins/fgblocks-places. Both forms share their weights, and are compared before timing.
 """
@@ -73,6 +73,7 @@ HEADS: dict[Callable, tuple[Callable[[int], nn.Module], tuple[int, int, int]]] =
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("heads", nargs="*", help="by default all")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each timing")
@@ -83,6 +84,8 @@ def main() -> None:
     print("| Head | Map | Forward, ms | Step, ms | Forward's peak, MiB | Step's peak | Kept |")
     print("|---" * 7 + "|")
     for plain, (create, shape) in HEADS.items():
+        if arguments.heads and plain.__name__ not in arguments.heads:
+            continue
         pool = create(shape[0]).to(arguments.device).eval()
         x = torch.randn(arguments.batch, *shape, device=arguments.device).relu()
         forms = {"fgblocks": pool, "plain": partial(plain, pool)}

@@ -31,12 +31,13 @@ def import_(
     size = options.parse_size(input_size)
     if Path(file).resolve() == (out / WEIGHTS).resolve():
         raise ValueError(f"saving in {out} would replace {file} itself; choose another --out")
+    check_free(out, overwrite)
+    if pixel_mean is None:
+        model = import_checkpoint(file, input_size=size)
+    else:
+        model = import_netvlad(file, input_size=size or DEFAULT_SIZE, pixel_mean=pixel_mean)
     with locked(out):
-        check_free(out, overwrite)
-        if pixel_mean is None:
-            model = import_checkpoint(file, input_size=size)
-        else:
-            model = import_netvlad(file, input_size=size or DEFAULT_SIZE, pixel_mean=pixel_mean)
+        check_free(out, overwrite)  # Another run may have saved there meanwhile.
         model.save_pretrained(out)
     _, height, width = model.recipe.input_shape
     say(f"Imported {model.spec}")

@@ -98,7 +98,7 @@ def import_with(
     for broken in faults:
         if isinstance(broken, _BrokenImporter):
             log.warning("%s", broken)
-    return _build(*found.values(), path)
+    return _build(found.popitem()[1], path)
 
 
 class _BrokenImporter(ValueError):

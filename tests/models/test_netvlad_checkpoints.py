@@ -91,7 +91,7 @@ def test_geo_localization_benchmark(tmp_path, wrap):
     check(path, net, lambda f: residuals(f, weight, 0, centres).flatten())
 
 
-@pytest.mark.parametrize("whitened", [False, True])
+@pytest.mark.parametrize("whitened", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_hloc(tmp_path, vgg, whitened):
     weight, centres, whiten = (
         torch.randn(K, 512, 1),

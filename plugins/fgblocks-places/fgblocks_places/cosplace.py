@@ -27,9 +27,9 @@ class CosPlacePool(Head):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         members, mask = as_set(x, mask, "CosPlace", self.project.in_features)
-        p, units = widen(self.p), l2_normalize(members, eps=self.eps)
-        # Unit vectors cannot overflow a power, so this needs fewer copies than `gem` makes.
-        mean = masked_mean(nn.functional.threshold_(units, GEM_FLOOR, GEM_FLOOR).pow(p), mask)
+        p = widen(self.p)
+        # Unit vectors cannot overflow a power, so it needs none of the rescaling that `gem` does.
+        mean = masked_mean(l2_normalize(members, eps=self.eps).clamp_min(GEM_FLOOR).pow(p), mask)
         # The root has no finite slope at zero, which an empty set or an underflow gives.
         pooled = mean.clamp_min(torch.finfo(mean.dtype).tiny).pow(1 / p)
         return self.descriptor(self.project(narrow_like(pooled, x)), x)

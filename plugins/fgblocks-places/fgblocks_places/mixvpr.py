@@ -9,7 +9,7 @@ from .common import EPS, MAX_REPEATS, Head, bins, check_counts, check_map, check
 
 
 class Mixer(nn.Module):
-    """A residual perceptron across each channel's positions: (B, D, N) -> (B, D, N)."""
+    """A residual perceptron across each channel's positions: (B·D, N) -> (B·D, N)."""
 
     def __init__(self, positions: int, hidden: int) -> None:
         super().__init__()
@@ -67,8 +67,8 @@ class MixVPRPool(Head):
                 "built for, or build it anew."
             )
         # The two linear maps commute. With rows first, the channel map runs r times and not N.
-        y = self.mixers(x.flatten(2)) @ self.rows.weight.T
-        y = (y.transpose(1, 2) @ self.channels.weight.T).transpose(1, 2)
+        y = self.mixers(x.flatten(2).flatten(0, 1)) @ self.rows.weight.T
+        y = (y.unflatten(0, x.shape[:2]).transpose(1, 2) @ self.channels.weight.T).transpose(1, 2)
         bias = self.channels.bias[:, None] * self.rows.weight.sum(1) + self.rows.bias
         return self.descriptor(y + bias, x)
 

@@ -16,7 +16,16 @@ class Perceptron(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(self.dropout(self.hidden(x).relu_()))
+        return self.out(self._activations(x))
+
+    def weighted_sums(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Σ_i weights[i, k] · self(x_i): (B, N, D) and (B, N, K) -> (B, K, width).
+
+        The last layer is linear, so it runs on the K sums and not on the N members.
+        """
+        weights = weights.transpose(1, 2).to(self.out.weight.dtype)
+        sums = weights @ self._activations(x) @ self.out.weight.T
+        return sums + weights.sum(2, keepdim=True) * self.out.bias
 
     def start_linear(self, inner: Tensor, shift: Tensor, outer: Tensor) -> None:
         """Become x -> outer (inner x + shift), since v = relu(v) − relu(−v).
@@ -28,3 +37,8 @@ class Perceptron(nn.Module):
         self.hidden.bias[:used] = torch.cat([shift, -shift])
         self.out.weight.zero_()[:, :used] = torch.cat([outer, -outer], 1)
         self.out.bias.zero_()
+
+    def _activations(self, x: Tensor) -> Tensor:
+        # On plain rows the result is no view, so the ReLU can work in place without a copy.
+        rows = self.dropout(self.hidden(x.flatten(0, -2)).relu_())
+        return rows.unflatten(0, x.shape[:-1])

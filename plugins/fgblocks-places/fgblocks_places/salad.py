@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import fgblocks
-from fgblocks.ops import as_set, full_precision, l2_normalize, masked_mean, narrow_like, widen
+from fgblocks.ops import as_set, l2_normalize, masked_mean, narrow_like, widen
 
 from .common import EPS, MAX_REPEATS, Head, check_counts
 from .perceptron import Perceptron
@@ -67,11 +67,9 @@ class SALADClusters(Head):
         """Also gives `assignment`, (B, N, K). What a position's shares lack of 1 is discarded."""
         members, mask = as_set(x, mask, "SALAD", self.dim)
         members = members.contiguous()  # Or each perceptron would copy a map for itself.
-        scores, features = self.scores(members), self.features(members)
-        with full_precision(x):
-            assignment = transport(widen(scores), mask, self.iterations)
-            sums = widen(features).transpose(1, 2) @ assignment
-        y = l2_normalize(sums, dim=1, eps=self.eps).flatten(1)
+        assignment = transport(widen(self.scores(members)), mask, self.iterations)
+        sums = self.features.weighted_sums(members, assignment)
+        y = l2_normalize(sums, eps=self.eps).transpose(1, 2).flatten(1)
         return narrow_like(y, x), {"assignment": assignment}
 
     @torch.no_grad()
