@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .blocks.pooling import GeMPool
     from .blocks.semantic import SemanticProjectionHead
     from .blocks.tree import BinaryNeuralTree
+    from .inference.search import search
     from .models.build import build_head, build_model
     from .models.calibration import calibrate
     from .models.collate import collate_sets
@@ -86,6 +87,7 @@ _HOMES = {
     "blocks.pooling": ["GeMPool"],
     "blocks.semantic": ["SemanticProjectionHead"],
     "blocks.tree": ["BinaryNeuralTree"],
+    "inference.search": ["search"],
     "models.build": ["build_head", "build_model"],
     "models.calibration": ["calibrate"],
     "models.collate": ["collate_sets"],

@@ -3,63 +3,96 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from .. import files
-from . import options, printing
+from ..files import check_writable
+from . import options, printing, results
 
 
 def evaluate(
     model: options.Saved,
     data: options.Data,
+    task: options.Task = None,
+    rank: options.Ranks = None,
+    radius: options.Radius = 25,
+    tolerance: options.Tolerance = None,
+    column: options.Columns = None,
     json_file: options.Json = None,
-    rank: Annotated[list[int] | None, Option(min=1, help="An N of recall@N; 1, 5 and 10.")] = None,
-    radius: Annotated[float, Option(min=0, help="For places: metres that count as right.")] = 25,
+    csv_file: Annotated[Path | None, Option("--csv", help="Also write one row a photo.")] = None,
+    report: options.Report = None,
+    device: options.Device = None,
+    precision: options.MixedPrecision = options.Precision.no,
+    batch_size: options.PassSize = None,
+    workers: options.Workers = 0,
 ) -> None:
     """Score a model: top-1 for a classifier, recall@N for descriptors."""
-    from ..workflows.evaluate import evaluate as run
-    from ..workflows.inference import open_model
+    from ..data.reading import read_data
+    from ..inference.evaluate import evaluate as run
+    from ..inference.opening import open_model, takes_several
+    from ..runtime import Runtime
 
-    files.check_writable(json_file)
-    result = run(open_model(model), data, sorted(set(rank or (1, 5, 10))), radius)
-    printing.write_json(json_file, result)
-    for name, value in result.items():
-        printing.say(f"{name}: {value:.2f}" if isinstance(value, float) else f"{name}: {value}")
+    check_writable(json_file, csv_file, report)
+    columns = options.parse_columns(column)
+    runtime = Runtime.create(device, precision, batch_size, workers)
+    loaded, sequence = open_model(model), tolerance is not None
+    evaluation = run(
+        loaded,
+        read_data(data, several=takes_several(loaded), columns=columns, sequence=sequence),
+        runtime,
+        task=task,
+        ranks=sorted(set(rank or ())),
+        radius=radius if tolerance is None else tolerance,
+    )
+    if runtime.rank > 0:
+        return
+    results.show_evaluation(evaluation, json_file, csv_file)
+    if report:
+        from ..reports.pages import write_score_page
+
+        write_score_page(report, f"{model} on {data}", evaluation.protocol, evaluation.score)
 
 
 def predict(
     model: options.Saved,
     paths: options.Paths,
     json_file: options.Json = None,
-    csv_file: Annotated[Path | None, Option("--csv", help="Also write this CSV file.")] = None,
+    csv_file: options.Csv = None,
     top: Annotated[int, Option(min=1, help="Classes per photo.")] = 1,
+    novelty_threshold: Annotated[
+        float | None, Option(help="A greater novelty is unknown; by default the model's own.")
+    ] = None,
     explain: Annotated[
         Path | None, Option(help="Draw what the blocks saw, in this folder.")
     ] = None,
+    device: options.Device = None,
+    precision: options.MixedPrecision = options.Precision.no,
+    batch_size: options.PassSize = None,
+    workers: options.Workers = 0,
 ) -> None:
-    """Name the likeliest classes of photos."""
-    from ..workflows import inference
+    """Name the likeliest classes of photos, and mark those that are like no class."""
+    from ..data.reading import gather
+    from ..inference import predict as predicting
+    from ..inference.opening import open_model, takes_several
+    from ..runtime import Runtime
 
-    files.check_writable(json_file, csv_file)
-    loaded, photos = inference.open_model(model), inference.gather(paths)
-    predictions = list(inference.predict(loaded, photos, top))
-    rows = ((str(p.path), label, f"{v:.3f}") for p in predictions for label, v in p.ranked)
-    printing.table(("Path", "Label", "Probability"), rows, numbers=1)
-    records = []
-    for prediction in predictions:
-        ranked = [{"label": label, "probability": value} for label, value in prediction.ranked]
-        records.append({"path": str(prediction.path), **ranked[0], "top": ranked})
-    printing.write_json(json_file, records)
-    if csv_file:
-        inference.write_predictions(predictions, csv_file)
+    check_writable(json_file, csv_file, explain / "0001.png" if explain else None)
+    runtime = Runtime.create(device, precision, batch_size, workers)
+    loaded = open_model(model)
+    predicting.check_classifier(loaded)
+    threshold = predicting.novelty_threshold(loaded, novelty_threshold)
+    examples = gather(paths, several=takes_several(loaded))
+    predictions = list(predicting.predict(loaded, examples, runtime, top, threshold))
+    if runtime.rank > 0:
+        return
+    results.show_predictions(predictions, threshold, json_file, csv_file)
     if explain:
-        from ..workflows.explain import explain as draw
+        from ..reports.explain import explain as draw
 
-        explain.mkdir(parents=True, exist_ok=True)
         # Numbered, since photos of different folders may share a name.
-        for number, (photo, record) in enumerate(zip(photos, records, strict=True), 1):
-            title = f"{record['label']} ({record['probability']:.0%})"
-            draw(loaded, photo, title, explain / f"{number:04}-{photo.path.stem}.png")
+        for number, prediction in enumerate(predictions, 1):
+            example, (label, probability) = prediction.example, prediction.ranked[0]
+            out = explain / f"{number:04}-{example.path.stem}.png"
+            draw(loaded, example, f"{label} ({probability:.0%})", out)
 
 
 def embed(
@@ -67,30 +100,65 @@ def embed(
     paths: options.Paths,
     out: Annotated[Path, Option(help="The .npy file; the paths go in a .txt beside it.")],
     normalize: Annotated[bool, Option("--normalize", help="Give rows unit length.")] = False,
+    device: options.Device = None,
+    precision: options.MixedPrecision = options.Precision.no,
+    batch_size: options.PassSize = None,
+    workers: options.Workers = 0,
 ) -> None:
-    """Write one float32 descriptor per photo, ready for faiss."""
-    from ..workflows import inference
+    """Write one float32 descriptor per photo, for `search` or any other index."""
+    from ..data.reading import gather
+    from ..inference.embed import embed as run
+    from ..inference.opening import open_model, takes_several
+    from ..inference.stored import check_output, paths_file
+    from ..runtime import Runtime
 
-    if out.suffix.lower() != ".npy":
-        raise ValueError(f"--out must end in .npy, got {out}")
-    files.check_writable(out)
-    loaded, photos = inference.open_model(model), inference.gather(paths)
-    width = inference.write_descriptors(loaded, photos, out, normalize)
-    printing.say(f"Wrote {len(photos)} × {width} to {out}, and paths to {out.with_suffix('.txt')}")
+    check_output(out)
+    runtime = Runtime.create(device, precision, batch_size, workers)
+    loaded = open_model(model)
+    examples = gather(paths, several=takes_several(loaded))
+    width = run(loaded, examples, out, runtime, normalize=normalize)
+    printing.say(f"Wrote {len(examples)} × {width} to {out}, and paths to {paths_file(out)}")
 
 
-def export(
-    model: options.Saved, onnx: Annotated[Path, Option(help="The ONNX file to write.")]
+def search(
+    model: options.Saved,
+    database: Annotated[Path, Option(help="A folder, a table, or the .npy that `embed` wrote.")],
+    queries: Annotated[
+        list[Path] | None, Argument(help="Files or folders; by default the database's queries.")
+    ] = None,
+    top: Annotated[int, Option(min=1, help="Matches per query.")] = 5,
+    radius: options.Radius = 25,
+    tolerance: options.Tolerance = None,
+    column: options.Columns = None,
+    json_file: options.Json = None,
+    csv_file: options.Csv = None,
+    report: options.Report = None,
+    device: options.Device = None,
+    precision: options.MixedPrecision = options.Precision.no,
+    batch_size: options.PassSize = None,
+    workers: options.Workers = 0,
 ) -> None:
-    """Write a model as ONNX, once ONNX Runtime agrees with it at another size."""
-    from ..models.load import load_model
-    from ..workflows.export import export_onnx
+    """Find the photos of a database that are most like each query."""
+    from ..inference.search import search as run
 
-    files.check_writable(onnx)
-    result = export_onnx(load_model(model), onnx)
-    if result.fixed_because:
-        printing.say(f"The image size is fixed. At another size: {result.fixed_because}")
-    printing.say(
-        f"Wrote {onnx} for input ({', '.join(map(str, result.axes))}). "
-        f"At {result.checked}, ONNX Runtime is within {result.error:.0e} of PyTorch."
+    check_writable(json_file, csv_file, report)
+    found = run(
+        model,
+        database,
+        queries or (),
+        top=top,
+        radius=radius,
+        tolerance=tolerance,
+        columns=options.parse_columns(column),
+        device=device,
+        precision=precision,
+        batch_size=batch_size,
+        workers=workers,
     )
+    if not printing.is_first_process():
+        return
+    results.show_matches(found, json_file, csv_file)
+    if report:
+        from ..reports.pages import write_search_page
+
+        write_search_page(report, f"The nearest photos of {database}, by {model}.", found)

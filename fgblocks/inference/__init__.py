@@ -1,0 +1,1 @@
+"""Use a saved model: evaluate, predict, embed, search and export."""

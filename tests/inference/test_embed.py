@@ -1,0 +1,77 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import fgblocks
+from tests.helpers import assert_equal_to, python, run
+from tests.inference.models import inputs
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_descriptors_come_with_their_paths(classifier, data, tmp_path):
+    run("embed", classifier, data / "test", "--out", tmp_path / "d.npy")
+    rows, paths = np.load(tmp_path / "d.npy"), (tmp_path / "d.txt").read_text().splitlines()
+    model = fgblocks.load_model(classifier)
+    assert (len(rows), rows.dtype) == (12, np.float32)
+    expected = model.steps.netvlad(model.steps.cas(model.steps.backbone(inputs(model, paths))))
+    assert_equal_to(torch.tensor(rows), expected, 1e-4)
+    assert sorted(os.listdir(tmp_path)) == ["d.fgblocks.json", "d.npy", "d.txt"]
+
+
+@pytest.mark.parametrize("by_release", [False, True])
+def test_an_earlier_output_is_replaced(embedder, data, tmp_path, by_release):
+    run("embed", embedder, data / "test", "--out", tmp_path / "d.npy")
+    if by_release:
+        (tmp_path / "d.fgblocks.json").unlink()
+    (tmp_path / "d.json").write_text("mine")
+    run("embed", embedder, data / "test/blue", "--out", tmp_path / "d.npy", "--normalize")
+    assert np.linalg.norm(np.load(tmp_path / "d.npy"), axis=1) == pytest.approx([1] * 3)
+    assert len((tmp_path / "d.txt").read_text().splitlines()) == 3
+    assert (tmp_path / "d.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("earlier", "name", "text"),
+    [
+        (None, "d.txt", "a.jpg\nb.jpg\nc.jpg\n"),
+        (None, "d.fgblocks.json", "[1]"),
+        ("ours", "d.txt", "a.jpg\nb.jpg\nc.jpg\n"),
+        ("the user's", "d.txt", "crow\ncrow\nraven\n"),
+    ],
+)
+def test_a_file_of_the_user_is_kept(embedder, data, tmp_path, earlier, name, text):
+    arguments = ["embed", embedder, data / "test/blue", "--out", tmp_path / "d.npy"]
+    if earlier == "ours":
+        run(*arguments)
+    elif earlier:
+        np.save(tmp_path / "d.npy", np.ones((3, 2), "float32"))
+    (tmp_path / name).write_text(text)
+    before = contents(tmp_path)
+    assert f"{name} would be replaced" in run(*arguments, status=1)
+    assert contents(tmp_path) == before
+
+
+def test_too_little_room_keeps_the_earlier_output(embedder, data, tmp_path, monkeypatch):
+    run("embed", embedder, data / "test/blue", "--out", tmp_path / "d.npy")
+    before = contents(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    assert "MB free" in run("embed", embedder, data / "test", "--out", tmp_path / "d.npy", status=1)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_two_processes_write_what_one_does(embedder, data, tmp_path):
+    arguments = ["embed", embedder, data / "test", "--batch-size", 5, "--out"]
+    run(*arguments, tmp_path / "one/d.npy")
+    launch = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
+    printed = python(*launch, "-m", "fgblocks", *arguments, tmp_path / "two/d.npy")
+    assert printed.count("Wrote 12 ×") == 1
+    assert contents(tmp_path / "two")["d.txt"] == contents(tmp_path / "one")["d.txt"]
+    assert np.load(tmp_path / "two/d.npy") == pytest.approx(np.load(tmp_path / "one/d.npy"))
