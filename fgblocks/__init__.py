@@ -72,6 +72,7 @@ __all__ = [
     "load_model",
     "register",
     "register_backbone",
+    "search",
     "swap_classes",
     "train",
 ]

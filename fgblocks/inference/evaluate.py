@@ -15,7 +15,7 @@ from ..tasks.recall import queries_and_database
 from ..tasks.retrieval import Retrieval
 from ..tasks.running import compares_by_cosine, outputs
 from ..tasks.score import Score
-from ..tasks.task import Task
+from ..tasks.task import Task, count
 from .opening import class_names, scored_split
 from .predict import check_classifier
 
@@ -94,10 +94,9 @@ def _choose(
 def _protocol(model: Model, task: Task, data: Data, radius: float) -> str:
     """For `data` of one split."""
     ((split, examples),) = data.splits.items()
-    counted = f"{len(examples):,} {data.unit}s"
-    where = f"the {counted} of the {split} split"
+    where = f"the {count(examples)} of the {split} split"
     if split in ("train", "all"):
-        where = f"all {counted}, as there is no test or val split"
+        where = f"all {count(examples)}, as there is no test or val split"
     if task.needs_scores:
         return f"Task: classify, scored by top-1 on {where}."
     who = "Queries search the database" if data.has_roles else "Each searches all the others"
