@@ -68,10 +68,11 @@ def against_cost(records: Sequence[Record], measure: str) -> list[Chart]:
     return charts
 
 
-def by_epoch(records: Sequence[Record]) -> list[Chart]:
+def by_epoch(records: Sequence[Record], measure: str) -> list[Chart]:
     """The first models that were trained, as lists of (epoch, value)."""
     charts = []
-    for key, title in (("loss", "Training loss"), ("validation_top1", "Validation score, %")):
+    titles = {"loss": "Training loss", f"validation_{measure}": "Validation score, %"}
+    for key, title in titles.items():
         lines = {
             rank: [(epoch, value) for epoch, value in enumerate(record[key], 1) if isfinite(value)]
             for rank, record in enumerate(records, 1)

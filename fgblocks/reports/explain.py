@@ -131,7 +131,8 @@ def _arranged(kind: str, batch: Tensor, taken: Grid, given: Grid) -> Tensor | No
 
 def _draw(picture: Tensor, title: str, panels: list[Panel], out: Path) -> None:
     count = 1 + len(panels)
-    rows, columns = ceil(count / COLUMNS), min(count, COLUMNS)
+    rows = ceil(count / COLUMNS)
+    columns = ceil(count / rows)
     # Names are text, never TeX.
     with matplotlib.rc_context({"text.parse_math": False, "axes.titlesize": 9}):
         figure = Figure(figsize=(2.8 * columns, 3.1 * rows), layout="constrained")

@@ -46,9 +46,9 @@ def write_ranking_page(
     """Several models side by side, in the order of `records`.
 
     A record holds `spec`, `measure`'s key, `interval`, `width`, `total_parameters` and
-    `milliseconds` per photo. It may hold `p_value`, `confused`, and `loss` and `validation_top1`
-    by epoch. `score` is the best model's. A suspect is a photo that is probably mislabelled, as
-    `path`, `label`, `likelier` and `probability`.
+    `milliseconds` per photo. It may hold `p_value`, `confused`, and by epoch `loss` and
+    `validation_<measure>`. `score` is the chosen model's on the test photos. A suspect is a photo
+    that is probably mislabelled, as `path`, `label`, `likelier` and `probability`.
     """
     _write(
         path,
@@ -59,7 +59,7 @@ def write_ranking_page(
         records=records,
         scale=charts.Axis.around([end for record in records for end in record["interval"]]),
         costs=charts.against_cost(records, measure),
-        curves=charts.by_epoch(records),
+        curves=charts.by_epoch(records, measure),
         suspects=mistakes.of_suspects(suspects),
         **_describe(score),
     )

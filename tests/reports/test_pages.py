@@ -100,6 +100,10 @@ def test_a_ranking_of_one_untrained_model_has_no_empty_sections(records, out):
     record = {**records[0], "loss": [], "recall@1": 75.0, "p_value": None}
     write_ranking_page(out, "", "", "recall@1", [record])
     assert list(Page(out).words) == ["", "Recall@1 of each model"]
+    write_ranking_page(out, "", "", "recall@1", [{**record, "validation_recall@1": [3.0]}])
+    assert "Validation score" in Page(out).words["Training"]
+    write_ranking_page(out, "", "", "top1", [])
+    assert list(Page(out).words) == [""]
 
 
 @pytest.mark.parametrize("costs", [[0, 0], [5, 5], [0, 900], [0.01, 0.02], [3, 40], [1, 1e7]])
