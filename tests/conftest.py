@@ -30,9 +30,11 @@ def seeded():
 def register(monkeypatch):
     """`register(takes, gives)` decorates a factory into a block that lasts for one test."""
     import fgblocks
+    from fgblocks.backbones import registered
     from fgblocks.spec import registry
 
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registered, "_registered", {})
 
     def declare(takes, gives):
         def decorate(factory):

@@ -51,15 +51,15 @@ def test_every_option_and_default_is_documented():
     for entry in registry.entries():
         if entry.distribution == "fgblocks":
             known = options.parameters(entry.load())
-            listed = ",".join(f"{key}={value_text(p.default)}" for key, p in known.items())
+            defaults = {k: "..." if p.default is p.empty else p.default for k, p in known.items()}
+            listed = ",".join(f"{key}={value_text(value)}" for key, value in defaults.items())
             assert (f"{entry.name}({listed})" if known else f"`{entry.name}`") in text
 
 
 def test_every_public_name_and_check_is_documented():
     reference, kit = ((ROOT / f"docs/{name}.md").read_text() for name in ("reference", "plugins"))
-    assert [
-        n for n in (*fgblocks.__all__, *fgblocks.testing.__all__) if f"`{n}" not in reference
-    ] == []
+    names = [*fgblocks.__all__, *fgblocks.ops.__all__, *fgblocks.testing.__all__]
+    assert [name for name in names if f"`{name}" not in reference] == []
     assert [name for name in CHECKS if f"`{name}`" not in kit] == []
 
 

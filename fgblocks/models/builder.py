@@ -73,7 +73,10 @@ class Builder:
             backbone = steps[-1].module if is_backbone(steps[-1]) else None
             site = Site(steps[-1].gives, backbone, site.first_channel)
         if is_backbone(steps[0]):
-            finish_taps(steps)
+            try:
+                finish_taps(steps)
+            except ValueError as error:
+                raise terms[0].error(str(error)) from error
         return steps
 
     def _term(self, term: Term, site: Site) -> list[Step]:
