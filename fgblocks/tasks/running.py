@@ -47,7 +47,7 @@ def run_model(
                 if (row := keys[0][0]) in long:
                     chunks = (x.to(runtime.device) for x in views.chunks(row, runtime.batch_size))
                     pool = model.embed_chunks if embed else model.forward_chunks
-                    values, metrics = pool(chunks), {}
+                    values, metrics = Outputs(pool(chunks), {})
                 else:
                     values, metrics = _run(model, next(loaded), embed)
             metrics = {name: widen(value).cpu() for name, value in metrics.items()}
