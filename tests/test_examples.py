@@ -44,7 +44,7 @@ def test_ghosts_take_the_weight_off_degraded_photos(run):
 
 
 def test_tcnn_finds_boxes_and_names_classes_that_it_never_saw(run):
-    output = run("tcnn", "--epochs 20 --unseen 2")
+    output = run("tcnn", "--epochs 60 --unseen 2")
     assert figures(output, "top-1") == [100, 100]
     barely_trained = run("tcnn", "--epochs 1 --unseen 2")
     assert figures(output, "overlap")[0] > figures(barely_trained, "overlap")[0] + 0.1

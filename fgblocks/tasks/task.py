@@ -134,13 +134,10 @@ def fitting_rows(examples: Sequence[Example], rows: Sequence[int]) -> list[int]:
 
 def sizes(splits: Splits) -> str:
     """As in "90 photos for training, 10 for validation, 50 for testing"."""
-    held = {"validation": splits.val, "testing": splits.test}
-    others = [f"{len(examples):,} for {purpose}" for purpose, examples in held.items() if examples]
-    return (
-        ", ".join([f"{count(splits.train)} for training", *others])
-        if others
-        else count(splits.train)
-    )
+    parts = {"training": splits.train, "validation": splits.val, "testing": splits.test}
+    (purpose, first), *rest = ((purpose, part) for purpose, part in parts.items() if part)
+    others = "".join(f", {len(part):,} for {other}" for other, part in rest)
+    return f"{count(first)} for {purpose}{others}" if rest else count(first)
 
 
 def count(examples: Sequence[Example]) -> str:

@@ -90,8 +90,10 @@ class TrainingOptions:
     def configure(self, task: Task) -> Task:
         """`task` with the options that it declares. One that is meant for another is refused."""
         declared = {field.name for field in fields(task)}  # type: ignore[arg-type]
-        given = {"balance": self.balance or None, "label_smoothing": self.label_smoothing}
-        given = {k: v for k, v in (given | {"loss": self.loss}).items() if v is not None}
+        given: dict[str, Any] = {"balance": True} if self.balance else {}
+        for name in ("label_smoothing", "loss"):
+            if getattr(self, name) is not None:
+                given[name] = getattr(self, name)
         if unused := given.keys() - declared:
             raise ValueError(f"{flag(min(unused))} does not apply to the task {task.name}")
         defaults = {"label_smoothing": LABEL_SMOOTHING} if "label_smoothing" in declared else {}
