@@ -70,10 +70,10 @@ class TimmSource:
         # timm adapts the first convolution and the positions, but passes over keys that differ.
         # Its count of classes is one that we never have, so that it drops the file's classifier.
         overlay = {"state_dict": dict(state), "source": "", "custom_load": False, "num_classes": 1}
-        net = create(pretrained=True, pretrained_cfg_overlay=overlay)
+        net: Any = create(pretrained=True, pretrained_cfg_overlay=overlay)
         _check_keys(net, state)
         for config in (net.pretrained_cfg, net.default_cfg):
-            config.pop("state_dict", None)  # type: ignore[operator]
+            config.pop("state_dict", None)  # A second copy of the weights.
         return Network(net)
 
     def stages(self, net: nn.Module, run: Trace) -> list[str]:

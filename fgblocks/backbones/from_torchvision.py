@@ -96,7 +96,10 @@ class Trunk(nn.Module):
         if isinstance(net, models.DenseNet):
             self.add_module("relu", nn.ReLU())
         self.body = list(self._modules)
-        self.pre_logits = nn.Sequential(*_layers_before_classifier(net))
+        head = _layers_before_classifier(net)
+        for name, layer in head.items():
+            self.add_module(name, layer)
+        self.head = list(head)
 
     def forward_features(self, x: Tensor) -> Tensor:
         x = self.convert_statistics(x)
@@ -105,7 +108,9 @@ class Trunk(nn.Module):
         return x
 
     def forward_head(self, features: Tensor, pre_logits: bool = True) -> Tensor:
-        return self.pre_logits(features)
+        for name in self.head:
+            features = getattr(self, name)(features)
+        return features
 
     def convert_statistics(self, x: Tensor) -> Tensor:
         if not self.transform_input:
@@ -124,7 +129,7 @@ class Trunk(nn.Module):
                 yield name
 
     def group_matcher(self, coarse: bool = False) -> Any:
-        units = [f"{unit}." for unit in (*self.units(), "pre_logits")]
+        units = [f"{unit}." for unit in (*self.units(), *self.head)]
         return lambda name: next(i for i, unit in enumerate(units) if name.startswith(unit))
 
 
@@ -136,7 +141,7 @@ class PatchTrunk(nn.Module):
         if any(side % net.patch_size for side in size):
             raise ValueError(f"each side must be a multiple of {net.patch_size}")
         self.conv_proj, self.class_token, self.encoder = net.conv_proj, net.class_token, net.encoder
-        self.pre_logits = net.heads[:-1]
+        self.heads = net.heads[:-1]
         self.grid = [side // net.patch_size for side in size]
         positions = resample_abs_pos_embed(net.encoder.pos_embedding.detach(), self.grid)
         self.encoder.pos_embedding = nn.Parameter(positions)
@@ -149,7 +154,7 @@ class PatchTrunk(nn.Module):
         return self.encoder(torch.cat([first, rearrange(patches, "b c h w -> b (h w) c")], 1))
 
     def forward_head(self, tokens: Tensor, pre_logits: bool = True) -> Tensor:
-        return self.pre_logits(tokens[:, 0])
+        return self.heads(tokens[:, 0])
 
     def patch_grid(self, x: Tensor) -> list[int]:
         return self.grid
@@ -167,19 +172,20 @@ def _classifier(net: nn.Module) -> str:
     return [p for p, m in net.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1]
 
 
-def _layers_before_classifier(net: Any) -> list[nn.Module]:
-    head = getattr(net, "classifier", None)
-    hidden = list(head)[:-1] if isinstance(head, nn.Sequential) else []
+def _layers_before_classifier(net: Any) -> dict[str, nn.Module]:
+    """From the map to the last linear layer, in order, and under torchvision's names."""
     if isinstance(net, models.SqueezeNet):  # It classifies the map, and pools the scores.
-        return []
-    if isinstance(net, models.MaxVit):
-        return hidden
-    pool = getattr(net, "avgpool", nn.AdaptiveAvgPool2d(1))
-    if isinstance(net, models.ConvNeXt):
-        return [pool, *hidden]
-    permute = [net.permute] if isinstance(net, models.SwinTransformer) else []
-    dropout = [net.dropout] if hasattr(net, "dropout") else []
-    return [*permute, pool, nn.Flatten(), *dropout, *hidden]
+        return {}
+    layers = {"permute": net.permute} if isinstance(net, models.SwinTransformer) else {}
+    if not isinstance(net, models.MaxVit):  # Its classifier pools and flattens.
+        layers["avgpool"] = getattr(net, "avgpool", nn.AdaptiveAvgPool2d(1))
+    if not isinstance(net, models.MaxVit | models.ConvNeXt):
+        layers["flatten"] = nn.Flatten()
+    if hasattr(net, "dropout"):
+        layers["dropout"] = net.dropout
+    if isinstance(getattr(net, "classifier", None), nn.Sequential):
+        layers["classifier"] = net.classifier[:-1]
+    return layers
 
 
 def _own_pre_logits(net: Any, trunk: Trunk, x: Tensor) -> Tensor:

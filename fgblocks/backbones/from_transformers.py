@@ -72,7 +72,7 @@ class TransformersSource:
             raise BackboneError(f"its config is not valid: {error}") from error
         # Named here, since a checkpoint could ask for an implementation from the Hub.
         config._attn_implementation = "sdpa" if self.model_type in TOKEN_MODELS else "eager"
-        model_class = transformers.MODEL_MAPPING[type(config)]
+        model_class: Any = transformers.MODEL_MAPPING[type(config)]
         # No classifier reads ViT's pooler, and most checkpoints have no weights for it.
         arguments = {"add_pooling_layer": False} if self.model_type == "vit" else {}
         with _quiet():

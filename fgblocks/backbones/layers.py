@@ -17,7 +17,7 @@ def find_blocks(parent: nn.Module, prefix: str = "") -> Iterator[str]:
     """The paths of residual blocks and transformer layers, or of a plain network's convolutions."""
     for name, child in parent.named_children():
         has_parts = next(child.children(), None) is not None
-        if type(child) in COLLECTIONS or _GROUP_OF_BLOCKS.search(type(child).__name__):
+        if isinstance(child, COLLECTIONS) or _GROUP_OF_BLOCKS.search(type(child).__name__):
             yield from find_blocks(child, f"{prefix}{name}.")
         elif (has_parts or isinstance(parent, COLLECTIONS)) and _has_matrix(child):
             yield prefix + name
@@ -33,7 +33,9 @@ def checkpoint_block(block: nn.Module, enable: bool) -> None:
 def has_attention(net: nn.Module) -> bool:
     """Whether `net` is a transformer; a ResNet with channel attention has no such norms."""
     names = " ".join({type(module).__name__ for module in net.modules()})
-    return bool(re.search("Attention|Attn", names) and re.search("(?i)LayerNorm|RmsNorm", names))
+    return bool(
+        re.search("Attention|Attn|MHSA", names) and re.search("(?i)LayerNorm|RmsNorm", names)
+    )
 
 
 def _has_matrix(module: nn.Module) -> bool:

@@ -73,18 +73,19 @@ class Plan:
                 "Tap an earlier stage, or cut the backbone later.",
                 "stage",
             )
+        if kind == "cls" and stage is None and self.cut:
+            stage = self.cut.stage
+        key = kind + (f"@{stage.path}" if stage else "") + ("" if norm else ",raw")
+        if key in self.taps:
+            return key
         if kind == "pooled":
-            key, make = kind, self._pooled
+            self.taps[key] = self._pooled()
         elif kind == "cls":
-            stage = stage or (self.cut.stage if self.cut else None)
-            key = "cls" + (f"@{stage.path}" if stage else "") + ("" if norm else ",raw")
-            make = lambda: self._class_token(stage, norm)  # noqa: E731
-        elif kind == "tap" and stage:
-            key, make = f"tap@{stage.path}", lambda: self._stage_map(self._cut_at(stage))
+            self.taps[key] = self._class_token(stage, norm)
+        elif stage:
+            self.taps[key] = self._stage_map(self._cut_at(stage))
         else:
-            raise BackboneError(f"{kind} needs a stage: {', '.join(self.open_stages())}", "stage")
-        if key not in self.taps:
-            self.taps[key] = make()
+            raise BackboneError(f"tap needs a stage: {', '.join(self.open_stages())}", "stage")
         return key
 
     def carry_out(self, map_used: bool) -> tuple[Readout | TappedReadout, Trace]:
@@ -149,8 +150,8 @@ class Plan:
         calls = trace(self.net, LastMap(), self.shape, watch=path).watched
         if path not in route.carriers or len(calls) != 1:
             raise BackboneError(
-                f"the output of {path} does not hold its class token, which some networks add "
-                "late. Use cls at the network's end, with no stage and no cut, or pooled.",
+                f"the output of {path} does not hold its class token; some networks add it late "
+                "or keep it apart. Use cls with no stage on the uncut network, or pooled.",
                 "stage",
             )
         at_norm = path == route.norm

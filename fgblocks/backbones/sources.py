@@ -91,10 +91,13 @@ def _missing_source(name: str) -> str:
     if provider == LOCAL:
         return f"it is not registered; call fgblocks.register_backbone({bare!r}, factory) first"
     known = [f"{prefix}:" for prefix in SOURCES]
+    way_out = suggest(f"{provider}:", known) or (
+        f" If {bare!r} is a plugin's backbone, install the distribution {provider}, from a "
+        "source that you trust."
+    )
     return (
-        f"'{provider}:' is no source of backbones.{suggest(f'{provider}:', known)} "
-        f"The sources are {', '.join(known)} and, with no prefix, timm. If {bare!r} is a "
-        f"plugin's backbone, install the distribution {provider}, from a source that you trust."
+        f"'{provider}:' is no source of backbones.{way_out} "
+        f"The sources are {', '.join(known)} and, with no prefix, timm."
     )
 
 

@@ -18,14 +18,7 @@ def pair(name, rest="", size=64, **arguments):
         for parameter in whole.parameters():
             if not parameter.any():  # zero-initialised branches would hide a wrong cut
                 parameter.normal_(0, 0.3)
-    missing, _ = model.steps.backbone.net.load_state_dict(whole.state_dict(), strict=False)
-    # torchvision's hidden classifier layers have other names here.
-    hidden = [key for key in missing if key.startswith("pre_logits.")]
-    if hidden:
-        own = model.steps.backbone.net.pre_logits.parameters()
-        for ours, theirs in zip(own, whole.classifier.parameters(), strict=False):
-            ours.data.copy_(theirs)
-    assert missing == hidden
+    assert not model.steps.backbone.net.load_state_dict(whole.state_dict(), strict=False)[0]
     return model, whole.eval()
 
 

@@ -107,7 +107,7 @@ def test_pooled_is_what_torchvisions_last_layer_gets():
     x = torch.randn(2, 3, 64, 64)
     assert_equal_to(model(x), hooked(whole, "classifier.3", x, "input"))
     assert trains_every_parameter(model, x)
-    assert model.group_matcher()("steps.backbone.net.pre_logits.2.weight") == 13
+    assert model.group_matcher()("steps.backbone.net.classifier.0.weight") == 13
 
 
 @pytest.mark.slow
