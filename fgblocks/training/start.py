@@ -29,7 +29,6 @@ log = logging.getLogger("fgblocks")
 
 # A block that reads maps finds many descriptors in an image, and one that reads vectors only one.
 IMAGES_FOR_MAPS, EXAMPLES_FOR_VECTORS = 500, 10_000
-# With more photos than this, their mirror images add little but time.
 MOST_MIRRORED = 4000
 
 
@@ -85,7 +84,9 @@ def fit_blocks(
         split -= 1
     body = of_steps(runnable, steps[:split])
     tail = of_steps(runnable, steps[split:]) if steps[split:] else None
-    mirrors = mirror and getattr(feed.dataset, "mirror", False) and len(rows) <= MOST_MIRRORED
+    # Mirror images double the time, and pay only where examples are fewer than dimensions.
+    few = min(MOST_MIRRORED, body.output_shape[0]) if tail else MOST_MIRRORED
+    mirrors = mirror and getattr(feed.dataset, "mirror", False) and len(rows) <= few
     views = (0, 1) if mirrors and model.output_kind == "scores" else (0,)
 
     def paths(part: Model | None) -> list[str]:
