@@ -1,6 +1,7 @@
 """The one way to write an output: whole or not at all, and checked before the work."""
 
 import csv
+import glob
 import json
 import os
 import tempfile
@@ -8,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+
+import psutil
 
 LOCK = ".fgblocks.lock"
 
@@ -20,9 +23,10 @@ def writing(path: str | PathLike[str]) -> Iterator[Path]:
         return
     target = Path(path).resolve()
     # The suffix stays last, since libraries choose a format by it.
-    draft = target.with_name(f".new.{target.name}")
+    draft = target.with_name(f".new-{os.getpid()}.{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_drafts(target)
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
@@ -82,6 +86,14 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         writer = csv.writer(file)
         writer.writerow(header)
         writer.writerows(map(_as_text, row) for row in rows)
+
+
+def _remove_abandoned_drafts(target: Path) -> None:
+    """Those that a killed process left."""
+    for draft in target.parent.glob(f".new-*.{glob.escape(target.name)}"):
+        process = draft.name.removeprefix(".new-").partition(".")[0]
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            draft.unlink(missing_ok=True)
 
 
 def _as_text(cell: object) -> object:

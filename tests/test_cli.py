@@ -101,3 +101,11 @@ def test_a_second_run_into_one_folder_is_refused(photos, tmp_path):
     with files.locked(tmp_path):
         output = run("fit", f"{TINY}+avg", "--data", photos, "--out", tmp_path, status=1)
     assert "another run is writing" in output
+
+
+def test_only_the_drafts_of_dead_processes_are_cleared(tmp_path):
+    living, dead = (tmp_path / f".new-{process}.a.json" for process in (os.getppid(), 2**22 + 1))
+    living.touch()
+    dead.touch()
+    files.write_json(tmp_path / "a.json", 1)
+    assert set(tmp_path.iterdir()) == {living, tmp_path / "a.json"}

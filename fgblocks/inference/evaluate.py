@@ -74,6 +74,9 @@ def _choose(
 ) -> Task:
     """The task for `data` of one split. What cannot be scored is refused here, before the pass."""
     gives_scores = model.output_kind == "scores"
+    if asked is None and data.labelled and data.has_positions:  # as version 0.1 reads it
+        log.warning("Matches are judged by position; --task retrieval uses the labels instead.")
+        asked = "places"
     task = choose_task(data, asked, gives_scores=gives_scores, ranks=ranks or RANKS, radius=radius)
     if task.needs_scores:
         check_classifier(model)

@@ -1,1 +1,1 @@
-"""Data, training and the other jobs around a model. Heavy imports live only here."""
+"""Public import paths for class knowledge, places and video."""
