@@ -29,7 +29,9 @@ class CosPlacePool(Head):
         members, mask = as_set(x, mask, "CosPlace", self.project.in_features)
         p = widen(self.p)
         # Unit vectors cannot overflow a power, so it needs none of the rescaling that `gem` does.
-        mean = masked_mean(l2_normalize(members, eps=self.eps).clamp_min(GEM_FLOOR).pow(p), mask)
+        powers = l2_normalize(members, eps=self.eps).clamp_min(GEM_FLOOR).pow(p)
+        # A mean's backward pass fills a whole tensor, and a sum's does not.
+        mean = powers.sum(1) / powers.shape[1] if mask is None else masked_mean(powers, mask)
         # The root has no finite slope at zero, which an empty set or an underflow gives.
         pooled = mean.clamp_min(torch.finfo(mean.dtype).tiny).pow(1 / p)
         return self.descriptor(self.project(narrow_like(pooled, x)), x)
