@@ -1,6 +1,7 @@
 """The attention convolutional binary neural tree of ACNet: Ji et al., CVPR 2020."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Annotated
 
 import torch
@@ -8,11 +9,18 @@ from timm.layers import GlobalContext, SEModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..ops.clustering import kmeans
 from ..ops.numerics import l2_normalize, narrow_like, signed_sqrt, widen
+from ..ops.whitening import principal_directions
+from ..spec.protocols import CalibrationData
 from ._checks import at_least, expect_map, positive, within_budget
 from .norms import BatchNorm, Centering
 
 MAX_HEIGHT = 12
+SAMPLES = 40_000
+RARE_SHARE = 0.2  # of the positions: the least ordinary ones, among which the telling parts lie
+CLUSTERINGS = 4  # Leaves start from different ones, in turn.
+EDGE_GAIN = 0.25  # of a residual edge after calibration, so that it passes the stem's features on
 
 
 class BinaryNeuralTree(nn.Module):
@@ -33,6 +41,7 @@ class BinaryNeuralTree(nn.Module):
     """
 
     needs_training = True
+    needs_calibration = False
 
     def __init__(
         self,
@@ -100,6 +109,38 @@ class BinaryNeuralTree(nn.Module):
             "leaves": torch.stack(leaves).sum(),
         }
 
+    @torch.no_grad()
+    def calibrate(self, data: CalibrationData) -> bool:
+        """Start the stem from a PCA, and each leaf's channels as detectors of rare parts.
+
+        A short run learns too little from a random start. This returns False, and changes
+        nothing, without supervision, without a stem, after any training, or on too little data.
+        """
+        trained = self.get_buffer("leaves.0.norm.num_batches_tracked") > 0
+        if not data.supervised or not isinstance(self.stem, nn.Conv2d) or trained:
+            return False
+        points, width = data.sample(SAMPLES), self.stem.out_channels
+        directions, variances, mean = principal_directions(points, width)
+        if len(directions) < width:
+            return False
+        # What a leaf's BatchNorm will make of the stem's output.
+        whitened = (points - mean.to(points)) @ directions.T * variances.rsqrt().to(points)
+        rare = whitened[whitened.norm(dim=1).topk(int(RARE_SHARE * len(points))).indices]
+        rare = l2_normalize(rare)
+        if len(rare.unique(dim=0)) < width:
+            return False
+        parts = [
+            l2_normalize(kmeans(rare, width, data.generator)) for _ in self.leaves[:CLUSTERINGS]
+        ]
+        self.stem.weight.copy_(directions[..., None, None])
+        self.get_parameter("stem.bias").copy_(-directions @ mean.to(points))
+        for leaf, centres in zip(self.leaves, cycle(parts)):
+            leaf.get_parameter("conv.weight").copy_(centres[..., None, None])
+        for edge in self.edges.modules():
+            if isinstance(edge, _Edge):
+                edge.quieten()
+        return True
+
 
 def _unit(roots: Tensor, like: Tensor) -> Tensor:
     # A root is at least 1e-3 long wherever `signed_sqrt` is exact.
@@ -137,6 +178,13 @@ class _Edge(nn.Module):
         first, *others = (conv(x) for conv in self.convs)
         y = self.attention(sum(others, first))
         return x + y if self.residual else y
+
+    def quieten(self) -> None:
+        """Scale the filters of a residual edge to the length `EDGE_GAIN`."""
+        if self.residual:
+            for conv in self.convs:
+                weight = conv.get_parameter("weight")
+                weight.copy_(EDGE_GAIN * l2_normalize(weight.flatten(1)).view(weight.shape))
 
 
 class _Leaf(nn.Module):

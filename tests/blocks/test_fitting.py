@@ -114,6 +114,42 @@ def test_with_labels_cas_starts_by_amplifying_local_peaks():
     assert_equal_to(cas(x), x + reference.sigmoid(1.5 * (x - 2 * neighbours) / 3 - 2) * y, 1e-5)
 
 
+def rare_parts():
+    """Ordinary positions, and a few far out along each of the first three axes."""
+    rows = 0.1 * torch.randn(300, 5)
+    rows[:60, :3] += torch.diag(torch.tensor([9.0, 6, 3])).repeat(20, 1)
+    return Data(2 + rows, torch.zeros(300))
+
+
+def test_with_labels_a_tree_starts_by_detecting_rare_parts():
+    data, tree = rare_parts(), fgblocks.BinaryNeuralTree(5, num_classes=2, height=4, width=3)
+    assert tree.requires_grad_(False).calibrate(data)
+    reduced = tree.stem(data.rows[..., None, None]).flatten(1)
+    variances = torch.linalg.eigvalsh(torch.cov(data.rows.T)).flip(0)[:3]
+    assert_equal_to(torch.cov(reduced.T), torch.diag(variances), 1e-4)
+    assert_equal_to(reduced.mean(0), torch.zeros(3), 1e-4)
+    parts = torch.nn.functional.normalize(reduced[:3] / variances.sqrt())
+    for leaf in tree.leaves:
+        assert (parts @ leaf.conv.weight.flatten(1).T).amax(1).min() > 0.99
+    for edge in tree.edges:
+        assert_equal_to(edge.convs[0].weight.flatten(1).norm(dim=1), torch.full((3,), 0.25))
+
+
+@pytest.mark.parametrize("reason", ["no labels", "trained", "few rows", "no stem", "too wide"])
+def test_a_tree_that_cannot_start_from_data_is_left_alone(reason):
+    data, width = rare_parts(), {"no stem": None, "too wide": 6}.get(reason, 3)
+    tree = fgblocks.BinaryNeuralTree(5, num_classes=2, width=width)
+    if reason == "no labels":
+        data = Data()
+    elif reason == "trained":
+        tree(torch.randn(2, 5, 2, 2))
+    elif reason == "few rows":
+        data.rows = data.rows[:8]
+    before = {key: value.clone() for key, value in tree.state_dict().items()}
+    assert tree.calibrate(data) is False
+    assert_equal_to(dict(tree.state_dict()), before, 0)
+
+
 def test_unit_takes_the_mean():
     rows = photos(5)[0]
     expected = torch.stack([0.5 * reference.unit(v - rows.mean(0)) for v in rows])
