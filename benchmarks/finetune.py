@@ -2,7 +2,7 @@
 
     python benchmarks/finetune.py FOLDER
 
-FOLDER is as for birds.py. A third of the training photos is scored; the test photos are not used.
+FOLDER holds train/<class>/ and class_attributes.csv. A third of the training photos is scored.
 Each classifier starts at random here, so that the frozen column shows what gradients alone reach.
 """
 

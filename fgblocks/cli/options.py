@@ -86,6 +86,7 @@ Workers = Annotated[int, Option(min=0, help="Processes that read photos; with 0,
 Json = Annotated[Path | None, Option("--json", help="Also write the result to this JSON file.")]
 Csv = Annotated[Path | None, Option("--csv", help="Also write this CSV file.")]
 Report = Annotated[Path | None, Option(help="Also write this HTML page.")]
+Explain = Annotated[Path | None, Option(help="Draw what the blocks saw, in this folder.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the model or run in --out.")]
 
 

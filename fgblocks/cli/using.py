@@ -1,12 +1,16 @@
 """The commands that use a saved model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ..files import check_writable
 from . import options, printing, results
+
+if TYPE_CHECKING:
+    from ..data.examples import Example
+    from ..models.model import Model
 
 
 def evaluate(
@@ -61,9 +65,7 @@ def predict(
     novelty_threshold: Annotated[
         float | None, Option(help="A greater novelty is unknown; by default the model's own.")
     ] = None,
-    explain: Annotated[
-        Path | None, Option(help="Draw what the blocks saw, in this folder.")
-    ] = None,
+    explain: options.Explain = None,
     device: options.Device = None,
     precision: options.MixedPrecision = options.Precision.no,
     batch_size: options.PassSize = None,
@@ -86,13 +88,8 @@ def predict(
         return
     results.show_predictions(predictions, threshold, json_file, csv_file)
     if explain:
-        from ..reports.explain import explain as draw
-
-        # Numbered, since photos of different folders may share a name.
-        for number, prediction in enumerate(predictions, 1):
-            example, (label, probability) = prediction.example, prediction.ranked[0]
-            out = explain / f"{number:04}-{example.path.stem}.png"
-            draw(loaded, example, f"{label} ({probability:.0%})", out)
+        titles = ["{} ({:.0%})".format(*prediction.ranked[0]) for prediction in predictions]
+        _draw(loaded, examples, titles, explain)
 
 
 def embed(
@@ -100,6 +97,7 @@ def embed(
     paths: options.Paths,
     out: Annotated[Path, Option(help="The .npy file; the paths go in a .txt beside it.")],
     normalize: Annotated[bool, Option("--normalize", help="Give rows unit length.")] = False,
+    explain: options.Explain = None,
     device: options.Device = None,
     precision: options.MixedPrecision = options.Precision.no,
     batch_size: options.PassSize = None,
@@ -113,11 +111,14 @@ def embed(
     from ..runtime import Runtime
 
     check_output(out)
+    check_writable(explain / "0001.png" if explain else None)
     runtime = Runtime.create(device, precision, batch_size, workers)
     loaded = open_model(model)
     examples = gather(paths, several=takes_several(loaded))
     width = run(loaded, examples, out, runtime, normalize=normalize)
     printing.say(f"Wrote {len(examples)} × {width} to {out}, and paths to {paths_file(out)}")
+    if explain and runtime.rank == 0:
+        _draw(loaded, examples, [example.path.name for example in examples], explain)
 
 
 def search(
@@ -162,3 +163,11 @@ def search(
         from ..reports.pages import write_search_page
 
         write_search_page(report, f"The nearest photos of {database}, by {model}.", found)
+
+
+def _draw(model: "Model", examples: list["Example"], titles: list[str], folder: Path) -> None:
+    from ..reports.explain import explain
+
+    # Numbered, since photos of different folders may share a name.
+    for number, (example, title) in enumerate(zip(examples, titles, strict=True), 1):
+        explain(model, example, title, folder / f"{number:04}-{example.path.stem}.png")

@@ -42,7 +42,8 @@ def join(path: str, name: str) -> str:
 def accept_record(block: nn.Module) -> None:
     """Let `block(x, record=...)` run `forward_aux`. Calling that directly would skip the hooks."""
     if not isinstance(block, _Recording):
-        block.__class__ = _recording_class(type(block))
+        plain: type = type(block)
+        block.__class__ = _recording_class(plain)
 
 
 class _Recording:

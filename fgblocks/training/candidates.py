@@ -1,8 +1,8 @@
 """The heads that the search can try on a backbone: their specs, and what each costs."""
 
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ from ..models.model import Model
 from ..runtime import Runtime
 from ..spec import registry
 from ..spec.contract import declaration
-from ..spec.errors import SpecError
 from ..spec.options import parameters
 from ..spec.parser import Term, unparse, value_text
 from .judging import Verdict
@@ -52,6 +51,18 @@ class LeftOut:
 
     failed: dict[str, str] = field(default_factory=dict)  # with the cause
     needs_training: list[str] = field(default_factory=list)
+
+    @contextmanager
+    def noting_failure(self, spec: str) -> Iterator[None]:
+        """A stranger's block can fail in any way. Only a fault of the machine stops the rest."""
+        try:
+            yield
+        except (OSError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            text = str(error).partition("\n")[0]
+            own = isinstance(error, ValueError)
+            self.failed[spec] = text if own else f"{type(error).__name__}: {text}"
 
 
 @dataclass(frozen=True)
@@ -97,28 +108,23 @@ def installed_pools(left_out: LeftOut) -> list[str]:
     """Every block that turns a map into a vector or into scores, with no option that it needs."""
     pools = []
     for name in registry.list_blocks():
-        try:
-            factory = registry.resolve(Term(name))[1]
-        except SpecError as error:
-            left_out.failed[name] = first_line(error)
-            continue
-        declared = declaration(factory)
-        assert declared is not None
-        pools_a_map = declared.takes != "vector" and declared.gives in ("vector", "scores")
-        has_defaults = all(p.default is not p.empty for p in parameters(factory).values())
-        if pools_a_map and has_defaults and factory not in (taps.cls, taps.pooled):
-            pools.append(name)
+        with left_out.noting_failure(name):
+            if _is_pool(registry.resolve(Term(name))[1]):
+                pools.append(name)
     return pools
+
+
+def _is_pool(factory: Any) -> bool:
+    declared = declaration(factory)
+    assert declared is not None
+    pools_a_map = declared.takes != "vector" and declared.gives in ("vector", "scores")
+    has_defaults = all(p.default is not p.empty for p in parameters(factory).values())
+    return pools_a_map and has_defaults and factory not in (taps.cls, taps.pooled)
 
 
 def needs_training(model: Model) -> bool:
     modules = (module for _, step in model.blocks() for module in step.module.modules())
     return any(getattr(module, "needs_training", False) for module in modules)
-
-
-def first_line(error: BaseException) -> str:
-    text = str(error).partition("\n")[0]
-    return text if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
 
 
 def descriptor_width(model: Model) -> int:

@@ -20,7 +20,6 @@ from .candidates import (
     Candidate,
     LeftOut,
     descriptor_width,
-    first_line,
     model_cost,
     needs_training,
     searched_features,
@@ -67,7 +66,7 @@ class Chooser(ExitStack):
                     f'Run: fgblocks train "{model.spec}" with the same --data and --out'
                 )
             return model, feed
-        feeds = {}
+        feeds: dict[str, Feed] = {}
         for spec, (model, feed) in built.items():
             found = self._judge_spec(model, feed) if model else self._search(spec, feed)
             feeds |= {candidate.spec: feed for candidate in found}
@@ -87,8 +86,15 @@ class Chooser(ExitStack):
     def fit(
         self, model: Model, feed: Feed, rows: Sequence[int], *, mirror: bool = True
     ) -> HeldOut | None:
-        options = {"resources": self.resources, "supervised": bool(self.class_names)}
-        return fit_blocks(model, feed, rows, seed=self.options.seed, mirror=mirror, **options)
+        return fit_blocks(
+            model,
+            feed,
+            rows,
+            seed=self.options.seed,
+            resources=self.resources,
+            supervised=bool(self.class_names),
+            mirror=mirror,
+        )
 
     def ranking(self, winner: Model, feed: Feed, held_out: HeldOut | None) -> list[dict[str, Any]]:
         """The candidates' records. A lone classifier is ranked by its own held-out scores."""
@@ -151,8 +157,8 @@ class Chooser(ExitStack):
             vectors = feed.outputs(feed.runnable(model), judge.rows).values
             return -torch.cdist(vectors[queries], vectors[searched])
 
-        try:
-            if feed.features:
+        with self.left_out.noting_failure(model.spec):
+            if feed.features:  # Kept, since they are read again.
                 feed.batches(feed.runnable(model), [(row, 0) for row in judge.rows])
             if not isinstance(judge, ClassJudge):
                 verdict = judge.of_similarity(similarity)
@@ -160,12 +166,8 @@ class Chooser(ExitStack):
                 verdict = self._of_scores(held_out)
             else:
                 raise ValueError("its last step gives no held-out scores to rank it by")
-        except (OSError, MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # A stranger's block can fail in any way.
-            self.left_out.failed[model.spec] = first_line(error)
-            return []
-        return [self._candidate(model, feed, verdict)]
+            return [self._candidate(model, feed, verdict)]
+        return []
 
     def _of_scores(self, held_out: HeldOut) -> Verdict:
         index = label_indices(self.class_names)

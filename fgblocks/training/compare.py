@@ -10,17 +10,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
-from ..data.features import stored_features
+from ..data.features import Features, stored_features
 from ..data.views import note_cropping
 from ..models.calibration import check_resources
-from ..models.extractor import features_of, features_wanted, starts_with_backbone
+from ..models.extractor import Feature, features_of, features_wanted, starts_with_backbone
 from ..models.model import Model
 from ..spec.parser import parse, unparse
 from ..tasks.score import Score
 from ..tasks.task import fitting_rows
-from .candidates import Cost, descriptor_width, first_line, model_cost
+from .candidates import Cost, LeftOut, descriptor_width, model_cost
 from .choosing import Chooser
 from .feeding import Feed, head_runtime
 from .frozen import FrozenOptions, distinct, is_bare_backbone
@@ -76,7 +74,7 @@ class Comparison:
         self.both = range(len(splits.train) + len(splits.val))
         self.val = self.both[len(self.train) :]
         self.test = range(len(self.both), len(self.examples))
-        self.failed: dict[str, str] = {}
+        self.left_out = LeftOut()
 
     def run(self) -> Iterator[Outcome]:
         """One outcome for each seed and spec, as it finishes. A spec that fails is noted."""
@@ -94,18 +92,12 @@ class Comparison:
             note_cropping(self.examples, next(iter(models.values())).pretrained_cfg)
             self._store(models, feeds)
             for seed in range(self.options.seed, self.options.seed + self.schedule.seeds):
-                for spec in [spec for spec in models if spec not in self.failed]:
-                    try:
-                        model = (
-                            models[spec] if seed == self.options.seed else self._build(spec, seed)
-                        )
-                        outcome = self._train(model, feeds[spec], seed)
-                    except (OSError, MemoryError, torch.OutOfMemoryError):
-                        raise
-                    except Exception as error:  # A stranger's block can fail in any way.
-                        self.failed[spec] = first_line(error)
-                        log.warning("%s failed: %s", spec, self.failed[spec])
-                    else:
+                for spec, model in models.items():
+                    if spec not in self.left_out.failed:
+                        with self.left_out.noting_failure(spec):
+                            fresh = model if seed == self.options.seed else self._build(spec, seed)
+                            outcome = self._train(fresh, feeds[spec], seed)
+                    if spec not in self.left_out.failed:
                         yield outcome
 
     def _build(self, spec: str, seed: int | None = None) -> Model:
@@ -116,7 +108,8 @@ class Comparison:
     def _feeds(self, models: dict[str, Model], stack: ExitStack) -> dict[str, Feed]:
         """Cuts and taps of one network share a pass of it."""
         options, cache = self.options, self.options.cache_folder
-        feeds, by_network = {}, defaultdict(list)
+        feeds: dict[str, Feed] = {}
+        by_network = defaultdict(list)
         for spec, model in models.items():
             if starts_with_backbone(model):
                 term = parse(spec)[0]
@@ -138,7 +131,7 @@ class Comparison:
     def _store(self, models: dict[str, Model], feeds: dict[str, Feed]) -> None:
         keys = [(row, view) for row in self.both for view in range(self.schedule.views)]
         keys += [(row, 0) for row in self.test]
-        read = defaultdict(list)
+        read = defaultdict[Features, list[Feature]](list)
         for spec, model in models.items():
             if features := feeds[spec].features:
                 read[features] += features_of(features.extractor.head_of(model))

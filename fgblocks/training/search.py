@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from math import prod
 
@@ -18,7 +17,6 @@ import torch
 from torch import Tensor
 
 from ..data.features import Features
-from ..models.build import build_head
 from ..models.builder import NoClassesError
 from ..models.calibration import calibrate
 from ..models.extractor import OWN_MAP, features_of
@@ -34,7 +32,6 @@ from .candidates import (
     LeftOut,
     core_name,
     feature_costs,
-    first_line,
     installed_pools,
     needs_training,
     pair_spec,
@@ -43,6 +40,7 @@ from .candidates import (
 from .feeding import Feed
 from .judging import Judge, MatchJudge, judge_on_sample
 from .start import memory_needed
+from .whitenings import whitened
 
 log = logging.getLogger("fgblocks")
 
@@ -52,7 +50,6 @@ WIDEST = 40_000
 FULLY_TRIED_STAGES = 2
 FINALISTS, FINALISTS_OF_A_FEATURE, PAIRED = 6, 2, 2
 UNEVEN_SHARES = (0.8, 0.2)
-WIDEST_WHITENING = 1024
 
 
 @dataclass(frozen=True)
@@ -109,7 +106,11 @@ class Search:
         trials = _ranked(singles + self._pairs(singles, judge))
         candidates = [trial.candidate for trial in trials]
         if isinstance(judge, MatchJudge):
-            candidates += [c for trial in trials[:PAIRED] for c in self._whitened(trial, judge)]
+            for trial in trials[:PAIRED]:
+                parts = zip(trial.branches, trial.shares, strict=True)
+                vectors = torch.cat([self._units[b] * share**0.5 for b, share in parts], 1)
+                count = len(self.rows)
+                candidates += whitened(trial.candidate, vectors, judge, count, self.left_out)
         return candidates
 
     def _screen(self, judge: Judge) -> list[Trial]:
@@ -119,6 +120,8 @@ class Search:
         trials = self._try_all([Branch(feature, first) for feature in maps], judge)
         stages = [trial.branches[0].feature for trial in trials][:FULLY_TRIED_STAGES] or [OWN_MAP]
         pools = [pool for pool in installed_pools(self.left_out) if pool != first]
+        pools = [pool for pool in pools if self._can_try(Branch(stages[0], pool))]
+        log.info("The pools are %s.", ", ".join([first, *pools]))
         branches = [Branch(feature) for feature in shapes if feature not in maps]
         branches += [Branch(feature, pool) for pool, feature in product(pools, stages)]
         return _ranked(trials + self._try_all(branches, judge))
@@ -126,42 +129,36 @@ class Search:
     def _try_all(self, branches: list[Branch], judge: Judge, keep: bool = False) -> list[Trial]:
         trials = []
         for branch in self.features.runtime.progress(branches, len(branches), "Trying heads"):
-            try:
-                if branch in self._heads or self._prepare(branch, judge):
-                    trials.append(self._try(branch, judge, keep))
-            except (OSError, MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:  # A stranger's pool can fail in any way.
-                self.left_out.failed[branch.spec(self.backbone)] = first_line(error)
+            with self.left_out.noting_failure(branch.spec(self.backbone)):
+                if branch not in self._heads:
+                    self._heads[branch] = self._calibrated_head(branch, judge)
+                trials.append(self._try(branch, judge, keep))
         return _ranked(trials)
 
-    def _prepare(self, branch: Branch, judge: Judge) -> bool:
-        """Build and calibrate its head. False if that needs gradient training."""
-        waiting = self.left_out.needs_training
-        if any(
-            Branch(f, branch.pool).spec(self.backbone) in waiting
-            for f in self._costs
-            if branch.pool
-        ):
-            return False
+    def _can_try(self, branch: Branch) -> bool:
+        """False, and noted, for a pool that needs gradient training."""
+        try:
+            if not needs_training(self.features.extractor.build_head(branch.head())):
+                return True
+        except NoClassesError:  # It gives scores of its own, as a tree does.
+            if not self.classes:
+                return False
+        except Exception:  # Its trials will name the fault, and another stage may suit it.
+            return True
+        self.left_out.needs_training.append(branch.spec(self.backbone))
+        return False
+
+    def _calibrated_head(self, branch: Branch, judge: Judge) -> Model:
         torch.manual_seed(self.seed)
         extractor = self.features.extractor
-        try:
-            head = extractor.build_head(branch.head())
-        except NoClassesError:
-            head = None
-        if head is None or needs_training(head):
-            if head or self.task.needs_scores:
-                waiting.append(branch.spec(self.backbone))
-            return False
+        head = extractor.build_head(branch.head())
         if not self._fits(width := head.output_shape[0]):
             raise ValueError(f"its {width:,} values are too many for the search")
         positions = prod(extractor.shapes[branch.feature][1:])
         sample = judge.rows[:: max(1, len(judge.rows) * positions // CALIBRATED_DESCRIPTORS)]
         batches = self.feed.batches(head, [(row, 0) for row in sample])
         calibrate(self.features.runtime.place(head), batches, seed=self.seed)
-        self._heads[branch] = head
-        return True
+        return head
 
     def _try(self, branch: Branch, judge: Judge, keep: bool) -> Trial:
         start = time.perf_counter()
@@ -203,48 +200,11 @@ class Search:
         )
         return Candidate(spec, width, cost, judge.of_gram(gram))
 
-    def _whitened(self, trial: Trial, judge: MatchJudge) -> list[Candidate]:
-        parts = zip(trial.branches, trial.shares, strict=True)
-        vectors = torch.cat([self._units[branch] * share**0.5 for branch, share in parts], 1)
-        kinds = ["power=0.25,shrinkage=0.1", *["within_class=true"] * bool(judge.labels.any())]
-        found, plain = [], trial.candidate
-        for kind in kinds:
-            width, term = _whitening(kind, plain.width, len(self.rows))
-            try:
-                verdict = judge.of_similarity(partial(self._white_similarity, kind, vectors, judge))
-            except ValueError as error:
-                self.left_out.failed[f"{plain.spec}+{term}"] = first_line(error)
-                continue
-            cost = plain.cost._replace(parameters=plain.cost.parameters + width * plain.width)
-            found.append(Candidate(f"{plain.spec}+{term}", width, cost, verdict))
-        return found
-
-    def _white_similarity(
-        self,
-        kind: str,
-        vectors: Tensor,
-        judge: MatchJudge,
-        fitted: Tensor,
-        queries: Tensor,
-        searched: Tensor,
-    ) -> Tensor:
-        if not len(fitted):
-            raise ValueError("it takes four classes to judge a whitening")
-        head = build_head(_whitening(kind, vectors.shape[1], len(fitted))[1], vectors.shape[1:])
-        calibrate(head, [(vectors[fitted], judge.labels[fitted])], seed=self.seed, supervised=True)
-        return head(vectors[queries]) @ head(vectors[searched]).T
-
     def _fits(self, width: int) -> bool:
         """Whether a final fit of this width can take all the rows."""
         count = len(self.rows)
         in_memory = memory_needed(count, width) < psutil.virtual_memory().total / 2
         return width <= WIDEST and count <= rows_to_fit(width) and in_memory
-
-
-def _whitening(kind: str, width: int, rows: int) -> tuple[int, str]:
-    """Its width and its term. Only whitening within classes can pass the rank of the rows."""
-    dim = min(width, WIDEST_WHITENING, width if "within_class" in kind else max(1, rows * 9 // 10))
-    return dim, f"{core_name('whiten')}(dim={dim},{kind})"
 
 
 def _ranked(trials: list[Trial]) -> list[Trial]:
@@ -256,12 +216,13 @@ def _finalists(screened: list[Trial]) -> list[Branch]:
     """The best of each feature, without repeats such as `avg` and a ResNet's `pooled`."""
     chosen: list[Trial] = []
     for trial in screened:
-        feature, losses = trial.branches[0].feature, trial.candidate.verdict.losses
-        same = (c for c in chosen if c.candidate.width == trial.candidate.width)
-        repeats = any(losses.allclose(c.candidate.verdict.losses, 0, 1e-3, True) for c in same)
-        if (
-            not repeats
-            and sum(c.branches[0].feature == feature for c in chosen) < FINALISTS_OF_A_FEATURE
-        ):
+        of_its_feature = sum(c.branches[0].feature == trial.branches[0].feature for c in chosen)
+        repeats = any(_are_alike(c.candidate, trial.candidate) for c in chosen)
+        if of_its_feature < FINALISTS_OF_A_FEATURE and not repeats:
             chosen.append(trial)
     return [trial.branches[0] for trial in chosen[:FINALISTS]]
+
+
+def _are_alike(a: Candidate, b: Candidate) -> bool:
+    same_losses = torch.allclose(a.verdict.losses, b.verdict.losses, atol=1e-3, equal_nan=True)
+    return a.width == b.width and same_losses

@@ -28,7 +28,7 @@ def find_suspects(
         {
             "path": str(judged[i].path),
             "label": judged[i].label,
-            "likelier": class_names[likelier[i]],
+            "likelier": class_names[int(likelier[i])],
             "probability": float(best[i].exp()),
         }
         for i in log_odds.argsort(descending=True, stable=True).tolist()

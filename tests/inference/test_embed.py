@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import fgblocks
-from tests.helpers import assert_equal_to, python, run
+from tests.helpers import TINY, assert_equal_to, python, run
 from tests.inference.models import inputs
 
 
@@ -75,3 +76,10 @@ def test_two_processes_write_what_one_does(embedder, data, tmp_path):
     assert printed.count("Wrote 12 ×") == 1
     assert contents(tmp_path / "two")["d.txt"] == contents(tmp_path / "one")["d.txt"]
     assert np.load(tmp_path / "two/d.npy") == pytest.approx(np.load(tmp_path / "one/d.npy"))
+
+
+def test_an_embedder_can_be_explained(photos, tmp_path):
+    fgblocks.build_model(f"{TINY}+netvlad(clusters=2)", input_size=64).save_pretrained(tmp_path)
+    run("embed", tmp_path, photos / "test/red", "--out", tmp_path / "a.npy", "--explain", tmp_path)
+    # The photo, the backbone's activation and the assignment.
+    assert [Image.open(path).width for path in tmp_path.glob("*.png")] == [3 * 280] * 3

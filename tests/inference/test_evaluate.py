@@ -147,3 +147,12 @@ def test_sets_and_clips_score_alike_whole_and_by_chunks(write, tmp_path):
     assert [r["novelty"] for r in chunked] == pytest.approx([r["novelty"] for r in whole], abs=1e-3)
     found = fgblocks.search(model, data / "train", data / "test/blue", top=2)
     assert ["blue" in match["path"] for match in found[0]["matches"]] == [True, True]
+
+
+def test_labels_beside_positions_are_scored_as_places_with_a_warning(embedder, places, tmp_path):
+    rows = [[*row.values(), "street"] for row in read_csv(places / "images.csv")]
+    rows = [[places / path, *rest] for path, *rest in rows]
+    write_rows(tmp_path / "both.csv", [["path", "role", "easting", "northing", "label"], *rows])
+    output = run("evaluate", embedder, "--data", tmp_path / "both.csv")
+    assert "Task: places" in output
+    assert "--task retrieval uses the labels" in output

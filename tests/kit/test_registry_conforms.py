@@ -6,7 +6,10 @@ import fgblocks
 from fgblocks.testing import check_block
 from fgblocks.testing.runner import CHECKS
 
-SPECS = [*fgblocks.list_blocks(), "concat(avg,cas+max)+l2", "each(linear(dim=4))+ghostvlad"]
+# A block that needs an option, and one whose defaults have ten million parameters.
+OPTIONS = {"tap": "(stage=1)", "boq": "(width=8,queries=3,blocks=1,rows=2)"}
+SPECS = [name + OPTIONS.get(name, "") for name in fgblocks.list_blocks()]
+SPECS += ["concat(avg,cas+max)+l2", "each(linear(dim=4))+ghostvlad"]
 
 
 @pytest.mark.parametrize("spec", SPECS)
