@@ -136,7 +136,7 @@ def _sample(
     """The views on which the block at `path` is calibrated."""
     step = next(s for p, s in body.blocks() if f"{path}.".startswith(f"{p}."))
     examples = feed.dataset.examples
-    if step.gives.kind == "scores":
+    if step.gives.kind == "scores" and not getattr(step.module, "needs_training", False):
         chosen = spread_over_classes(examples, rows, EXAMPLES_FOR_VECTORS, seed)
         return [(row, view) for view in views for row in chosen]
     images = feed.dataset.length(rows[0]) if isinstance(feed.dataset, Views) else 1
