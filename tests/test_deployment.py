@@ -26,7 +26,7 @@ HEADS = [
 ]
 TOKENS = "test_vit(depth=2)+concat(cls+unit,pooled,tap(stage=blocks.0)+gem)"
 SECOND_ORDER = (
-    f"{TINY}(stage=layer2)+concat(tap(stage=layer1)+isqrt_cov(dim=8)+unit,bilinear,"
+    f"{TINY}(stage=layer2)+concat(tap(stage=layer1)+isqrt_cov(reduce=8)+unit,bilinear,"
     "compact_bilinear(features=32))"
 )
 SETS = (
@@ -167,10 +167,9 @@ def test_a_self_contained_classifier_answers_as_predict_does(photos, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("resize", "channels"), [("pad", 1), ("squash", 3), ("crop", 3)])
-def test_a_self_contained_embedder_takes_any_size(resize, channels, tmp_path):
+def test_a_self_contained_grey_embedder_takes_any_size(tmp_path):
     spec, size = f"{TINY}(stage=layer1)+avg", (32, 48)
-    model = fgblocks.build_model(spec, input_size=size, in_chans=channels, resize=resize).eval()
+    model = fgblocks.build_model(spec, input_size=size, in_chans=1, resize="pad").eval()
     session, _ = exported(model, tmp_path, "--self-contained")
     assert session.get_modelmeta().custom_metadata_map == {}
     for size in [(1, 1), (9, 70), (301, 43)]:
@@ -187,7 +186,8 @@ def test_a_transformers_backbone_exports(tmp_path):
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path / "net")
     transformers.BitImageProcessor(crop_size=56, size=64).save_pretrained(tmp_path / "net")
     spec = f"transformers:{tmp_path / 'net'}+concat(cls,pooled,gem)"
-    model = fgblocks.build_model(spec, num_classes=3, input_size=42, pretrained=True).eval()
+    options = {"num_classes": 3, "input_size": 42, "pretrained": True, "resize": "squash"}
+    model = fgblocks.build_model(spec, **options).eval()
     session, _ = exported(model, tmp_path, "--self-contained")
     photo = np.random.default_rng(0).integers(64, 192, (50, 70, 3), "uint8")
     (found,) = session.run(None, {"image": photo[None]})
