@@ -71,7 +71,9 @@ class Centering(nn.Module):
             return x - self.mean
         mean = x.mean(0)
         moving = self.batches_seen >= 0  # a tensor, since branching on it would break the graph
-        centred = x - (torch.where(moving, mean, self.mean) if x.shape[0] > 1 else self.mean)
+        # With torch.where, a compiled backward pass would read the buffer after it has moved.
+        chosen = torch.stack([self.mean, mean]).index_select(0, moving.long()[None])
+        centred = x - (chosen if x.shape[0] > 1 else self.mean)
         with torch.no_grad():
             # A plain average at first, so that a short run does not remember the initial zeros.
             self.batches_seen.add_(moving)
