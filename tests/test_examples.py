@@ -1,5 +1,6 @@
 """Each example, at a small size and without pretrained weights, must show what it claims."""
 
+import itertools
 import re
 import runpy
 import sys
@@ -7,17 +8,18 @@ import sys
 import pytest
 
 from tests.helpers import ROOT, TINY
+from tests.photos import write_photos
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path, photos):
-    def run(name, options):
+    def run(name, options, folder=photos):
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(ROOT / "examples")
         small = ["--no-pretrained", "--backbone", TINY, "--size", "48", *options.split()]
-        monkeypatch.setattr(sys, "argv", [name, str(photos), *small])
+        monkeypatch.setattr(sys, "argv", [name, str(folder), *small])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
@@ -43,8 +45,11 @@ def test_ghosts_take_the_weight_off_degraded_photos(run):
     assert figures(output, "degraded")[0] < figures(output, "clean")[0]
 
 
-def test_tcnn_finds_boxes_and_names_classes_that_it_never_saw(run):
-    output = run("tcnn", "--epochs 60 --unseen 2")
-    assert figures(output, "top-1") == [100, 100]
-    barely_trained = run("tcnn", "--epochs 1 --unseen 2")
-    assert figures(output, "overlap")[0] > figures(barely_trained, "overlap")[0] + 0.1
+def test_tcnn_finds_boxes_and_names_classes_that_it_never_saw(run, tmp_path, monkeypatch):
+    # Zero-shot prediction needs enough classes to learn what each attribute looks like.
+    _, *colours = itertools.product((30, 130, 230), repeat=3)
+    monkeypatch.setattr("tests.photos.COLOURS", {"c{}x{}x{}".format(*c): c for c in colours})
+    folder = write_photos(tmp_path / "colours", train=4, test=2)
+    start, trained = (run("tcnn", f"--epochs {n} --unseen 4", folder) for n in (1, 12))
+    assert figures(trained, "top-1")[1] >= 62.5  # 25 by chance
+    assert figures(trained, "overlap")[0] > figures(start, "overlap")[0] + 0.02
