@@ -49,7 +49,7 @@ CALIBRATED_DESCRIPTORS = 10_000
 WIDEST = 40_000
 FULLY_TRIED_STAGES = 2
 FINALISTS, FINALISTS_OF_A_FEATURE, PAIRED = 6, 2, 2
-UNEVEN_SHARES = (0.8, 0.2)
+WHITENED = 3
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Search:
         trials = _ranked(singles + self._pairs(singles, judge))
         candidates = [trial.candidate for trial in trials]
         if isinstance(judge, MatchJudge):
-            for trial in trials[:PAIRED]:
+            for trial in _one_of_each(trials)[:WHITENED]:
                 parts = zip(trial.branches, trial.shares, strict=True)
                 vectors = torch.cat([self._units[b] * share**0.5 for b, share in parts], 1)
                 count = len(self.rows)
@@ -174,13 +174,14 @@ class Search:
         return Trial(self._candidate(spec, [branch], judge, gram), (branch,))
 
     def _pairs(self, singles: list[Trial], judge: Judge) -> list[Trial]:
-        """The best with each of the others at equal shares; then the best pairs at other shares."""
+        """The best with each of the others, at an equal share and at a larger one."""
         order = [trial.branches[0] for trial in singles]
         pairs = [(a, b) for i, a in enumerate(order[:PAIRED]) for b in order[i + 1 :]]
         pairs = [pair for pair in pairs if self._fits(sum(self._units[b].shape[1] for b in pair))]
-        even = _ranked([self._pair(pair, 0.5, judge) for pair in pairs])
-        uneven = [self._pair(t.branches, s, judge) for t in even[:PAIRED] for s in UNEVEN_SHARES]
-        return even + uneven
+        trials = _ranked([self._pair(pair, share, judge) for pair in pairs for share in (0.5, 0.8)])
+        # Now and then, the branch that is weaker alone should lead.
+        best = _one_of_each(trials)[:PAIRED]
+        return trials + [self._pair(trial.branches, 0.2, judge) for trial in best]
 
     def _pair(self, branches: tuple[Branch, ...], share: float, judge: Judge) -> Trial:
         shares = (share, round(1 - share, 6))
@@ -210,6 +211,11 @@ class Search:
 def _ranked(trials: list[Trial]) -> list[Trial]:
     """Of two that tie, such as `netvlad` and `actionvlad`, the shorter spec comes first."""
     return sorted(trials, key=lambda t: (round(t.candidate.verdict.loss, 6), len(t.candidate.spec)))
+
+
+def _one_of_each(trials: list[Trial]) -> list[Trial]:
+    """Of ranked trials, the first of each set of branches."""
+    return _ranked(list({trial.branches: trial for trial in reversed(trials)}.values()))
 
 
 def _finalists(screened: list[Trial]) -> list[Branch]:
