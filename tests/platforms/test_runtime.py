@@ -1,0 +1,41 @@
+"""Workers as Windows and macOS start them, and weights that have no channels-last layout."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import ROOT, TINY, assert_equal_to, python, run
+
+SMALL = ("--no-pretrained", "--input-size", 32, "--device", "cpu")
+COUNTING_SPAWNS = """
+import multiprocessing, sys
+from unittest import mock
+from fgblocks.cli.app import app
+
+multiprocessing.set_start_method("spawn")
+Process = multiprocessing.Process
+with mock.patch.object(Process, "start", autospec=True, side_effect=Process.start) as start:
+    app(sys.argv[1:], standalone_mode=False)
+print(start.call_count)"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["fit"], ["train", "--epochs", 3]], ids=["fit", "train"])
+def test_spawned_workers_start_once_and_change_nothing(photos, tmp_path, command):
+    # Without test photos, for which train starts workers of their own.
+    arguments = (*command, f"{TINY}+gem", "--data", photos / "train", *SMALL)
+    run(*arguments, "--out", tmp_path / "threads")
+    flags = ("--out", tmp_path / "workers", "--workers", 2)
+    assert python("-c", COUNTING_SPAWNS, *arguments, *flags, cwd=ROOT).endswith("\n2\n")
+    folders = tmp_path / "workers", tmp_path / "threads"
+    assert_equal_to(*(load_file(folder / "model.safetensors") for folder in folders))
+    if "train" in command:  # The saved model may be the untrained start.
+        assert_equal_to(*(torch.load(folder / "checkpoint.pt")["model"] for folder in folders))
+
+
+@pytest.mark.slow
+def test_a_backbone_with_five_dimensional_weights_trains(photos, tmp_path):
+    spec = "lambda_resnet26t+avg"
+    run("train", spec, "--data", photos, "--out", tmp_path, "--epochs", 1, *SMALL)
+    assert 5 in {value.ndim for value in load_file(tmp_path / "model.safetensors").values()}
+    assert "red" in run("predict", tmp_path, photos / "test/red/0.jpg", "--top", 4)
