@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -48,6 +49,8 @@ def test_compact_bilinear_is_the_count_sketch_of_the_outer_product(x, features):
             signs[0, i] * signs[1, j] * outer[i, j]
         )
     torch.testing.assert_close(model(x)[0], root_and_norm(sketch))
+    with mock.patch("fgblocks_second_order.compact.WIDEST_DIRECT", 0):
+        torch.testing.assert_close(model(x)[0], root_and_norm(sketch))
 
 
 @quick
