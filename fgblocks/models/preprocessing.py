@@ -39,6 +39,9 @@ def create_transform(config: Config, is_training: bool = False, **options: Any) 
     settings = {**config, **options}
     transform = data.create_transform(**settings, is_training=is_training)
     steps = (transform[0] if settings.get("separate") else transform).transforms
+    if not is_training and isinstance(steps[0], data.transforms.ResizeKeepRatio):
+        # For an input that is not square, older releases of timm are always bilinear.
+        steps[0].interpolation = data.transforms.str_to_interp_mode(settings["interpolation"])
     own_crop = any(options.get(key) for key in ("scale", "ratio", "train_crop_mode", "naflex"))
     if is_training and keeps_edges(settings) and not own_crop:
         resize = data.create_transform(**{**settings, "separate": False}).transforms[:2]
