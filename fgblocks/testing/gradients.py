@@ -31,7 +31,7 @@ def gradcheck(case: Case) -> None:
 
 @torch.no_grad()
 def _slope_matches(case: Case, model: Model, x: Tensor, tensors: list[Tensor]) -> bool:
-    """Compare with a central difference along a random direction."""
+    """Compare with finite differences along a random direction."""
     origins = [tensor.clone() for tensor in tensors]
     for step in (1e-6, 1e-8):  # The first may straddle the corner of a ReLU or a max.
         directions = [torch.randn_like(tensor) for tensor in tensors]
@@ -39,12 +39,13 @@ def _slope_matches(case: Case, model: Model, x: Tensor, tensors: list[Tensor]) -
         for offset in (step, -step, 0):
             for tensor, origin, direction in zip(tensors, origins, directions, strict=True):
                 tensor.copy_(origin + offset * direction)
-            if offset:
-                values.append(float(case.scalar(model, x.clone())))
-        slope = (values[0] - values[1]) / (2 * step)
+            values.append(float(case.scalar(model, x.clone())))
+        after, before, here = values
+        # Where a corner lies within even the smaller step, one side of it is still smooth.
+        slopes = [(after - before) / (2 * step), (after - here) / step, (here - before) / step]
         pairs = zip(tensors, directions, strict=True)
         claimed = sum(float((t.grad * d).sum()) for t, d in pairs if t.grad is not None)
-        rounding = 1e-14 * (1 + abs(values[0])) / step
-        if abs(claimed - slope) <= 1e-4 * abs(slope) + rounding:
+        rounding = 1e-14 * (1 + abs(after)) / step
+        if any(abs(claimed - slope) <= 1e-4 * abs(slope) + rounding for slope in slopes):
             return True
     return False
