@@ -7,10 +7,8 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # Without DATA, the digits bundled with scikit-learn: small, and not to be mirrored.
 demo: .venv/cli.installed $(if $(DATA),,.venv/digits)
-	$(BIN)/fgblocks compare \
-		'resnet18+avg' 'resnet18+gem' 'resnet18(stage=layer3)+netvlad' \
-		'resnet18+aken' 'resnet18(stage=layer3)+acnet' \
-		$(if $(DATA),--data "$(DATA)",--data .venv/digits --input-size 64 --views 1 --epochs 3)
+	$(BIN)/fgblocks fit resnet18 --out .venv/demo --overwrite --report .venv/demo.html \
+		$(if $(DATA),--data "$(DATA)",--data .venv/digits --input-size 64 --no-mirror)
 
 test: .venv/dev.installed
 	HF_HUB_OFFLINE=1 $(PYTEST) -m 'not slow and not sweep'
@@ -30,8 +28,8 @@ lint: .venv/dev.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/cli.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -e '.[cli]'
+.venv/cli.installed: pyproject.toml $(PLUGINS:=/pyproject.toml) | $(BIN)/python
+	$(BIN)/pip install -e '.[cli]' $(PLUGINS:%=-e %)
 	touch $@
 
 .venv/dev.installed: pyproject.toml $(PLUGINS:=/pyproject.toml) | $(BIN)/python

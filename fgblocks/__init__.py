@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .training.fit import fit
     from .training.train import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accumulates",

@@ -109,3 +109,11 @@ def test_only_the_drafts_of_dead_processes_are_cleared(tmp_path):
     dead.touch()
     files.write_json(tmp_path / "a.json", 1)
     assert set(tmp_path.iterdir()) == {living, tmp_path / "a.json"}
+
+
+@pytest.mark.parametrize("command", [["compare"], ["train", "--out", "run"]])
+def test_missing_boxes_fail_before_the_backbone_runs(photos, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fgblocks.models.extractor.Extractor.__call__", None)
+    flags = ["--data", photos, "--no-pretrained", "--input-size", 32]
+    assert "columns x, y, width" in run(*command, f"{TINY}+avg+box", *flags, status=1)

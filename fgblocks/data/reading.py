@@ -27,11 +27,13 @@ def read_data(
     several: bool = False,
     columns: Mapping[str, str] | None = None,
     sequence: bool = False,
+    needs_truth: bool = True,
 ) -> Data:
     """The examples of a folder or a table. Logs what was read, and what was skipped.
 
     With `several`, an example is a clip or a set of photos. `columns` maps our column names to a
     table's own. With `sequence`, the i-th query shows the place of the i-th database photo.
+    Without `needs_truth`, a folder is read even if a table in it seems to hold its ground truth.
     """
     source, skipped, tables = _existing(source), Skipped(), list[Path]()
     if not source.is_dir():
@@ -43,7 +45,7 @@ def read_data(
         (listed, layout), tables = from_folder(root, several, skipped), root.tables
     if sequence:
         listed, layout = _as_sequences(listed, source, several, skipped), "two sequences"
-    _check_truth(listed, source, tables)
+    _check_truth(listed, source, tables if needs_truth else [])
     usable = without_repeats(readable(_of_one_unit(listed, several, skipped), skipped), skipped)
     skipped.report(len(usable))
     _check_remains(listed, usable, source, several, skipped)

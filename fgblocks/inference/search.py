@@ -93,7 +93,13 @@ def _read(
     has_roles = any(role_named(name) for _, folders, _ in os.walk(source) for name in folders)
     if source.is_dir() and asking and not (has_roles or sequence or columns):
         return asking, _gather([source], model)  # every photo, however the folders are arranged
-    data = read_data(source, several=takes_several(model), columns=columns, sequence=sequence)
+    data = read_data(
+        source,
+        several=takes_several(model),
+        columns=columns,
+        sequence=sequence,
+        needs_truth=not asking,
+    )
     examples = data.examples if asking else data.splits[scored_split(data)]
     if data.labelled and data.has_positions:
         log.warning(

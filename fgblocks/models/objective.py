@@ -25,6 +25,18 @@ class Result(NamedTuple):
     output: Tensor
 
 
+class MissingTargetError(ValueError):
+    def __init__(self, asker: str, key: str, given: list[str]) -> None:
+        super().__init__(asker, key, given)
+        self.asker, self.key, self.given = asker, key, given
+
+    def __str__(self) -> str:
+        return (
+            f"{self.asker} needs the target {self.key!r}, but got only {self.given}; "
+            f"pass the targets as a mapping, such as {{'label': y, {self.key!r}: ...}}"
+        )
+
+
 class Objective(nn.Module):
     """Run a model and sum the losses that its blocks own. Wrap this in DDP or `torch.compile`.
 
@@ -156,10 +168,7 @@ class _Targets(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key not in self:
-            raise ValueError(
-                f"{self.asker} needs the target {key!r}, but got only {list(self.given)}; "
-                f"pass the targets as a mapping, such as {{'label': y, {key!r}: ...}}"
-            )
+            raise MissingTargetError(self.asker, key, list(self.given))
         return self.given[key]
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -22,7 +22,7 @@ from .candidates import Cost, LeftOut, descriptor_width, model_cost
 from .choosing import Chooser
 from .feeding import Feed, head_runtime
 from .frozen import FrozenOptions, distinct, is_bare_backbone
-from .initial import class_resources
+from .initial import check_targets, class_resources
 from .loop import Optimization, Trainer
 from .start import feed_for, fit_blocks
 
@@ -82,6 +82,8 @@ class Comparison:
             # Every spec is refused now or never.
             models = {spec: self._build(spec) for spec in self.specs if not is_bare_backbone(spec)}
             feeds = self._feeds(models, stack)
+            for spec, model in models.items():
+                check_targets(model, feeds[spec].dataset, self.runtime)
             for backbone in filter(is_bare_backbone, self.specs):
                 rows = fitting_rows(self.examples, self.both)
                 arguments = self.names, self.resources, self.options, self.runtime

@@ -3,18 +3,22 @@
 import copy
 import logging
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ..backbones.trace import dry_run
 from ..data.examples import label_indices
 from ..data.knowledge import read_class_embeddings
 from ..models.build import build_model
 from ..models.calibration import calibratable, uncalibrated
 from ..models.load import load_model
 from ..models.model import Model
+from ..models.objective import MissingTargetError, Objective
 from ..models.preprocessing import with_resize
+from ..runtime import Runtime
 from ..tasks.task import Task
 from .options import TrainingOptions
 
@@ -63,6 +67,23 @@ def initial_model(
     if model.output_kind not in ("vector", "scores"):
         raise ValueError(f"{model.spec!r} gives a {model.output_kind}; add a pool, such as +gem+l2")
     return model, [path for path, _ in calibratable(model) if path in wanted]
+
+
+@torch.no_grad()
+def check_targets(model: Model, dataset: Any, runtime: Runtime) -> None:
+    """Try the blocks' losses on one example, so that a missing target fails before the work."""
+    if not any(step.has_loss and step.gives.kind != "scores" for _, step in model.blocks()):
+        return
+    batch = next(runtime.load(dataset, [[(0, 0)]]))
+    with warnings.catch_warnings(action="ignore"), dry_run(runtime.place(model)):
+        objective = Objective(model, lambda output, _: output.sum())
+        try:
+            objective(batch["input"], batch, batch.get("mask"))
+        except MissingTargetError as error:
+            raise ValueError(
+                f"{error.asker} needs a {error.key} for every example, which the data does not "
+                "give. A table gives boxes in the columns x, y, width and height"
+            ) from None
 
 
 def class_resources(tables: Sequence[Any], class_names: Sequence[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..tasks.running import Outputs, outputs
 from ..tasks.score import Score
 from ..tasks.task import count, fitting_rows
 from . import checkpoint
-from .initial import class_resources, initial_model
+from .initial import check_targets, class_resources, initial_model
 from .loop import Optimization, Trainer, diverged
 from .options import TrainingOptions
 from .start import start_from_data
@@ -133,6 +133,7 @@ class Run:
     def _start(self) -> Kept:
         self._freeze(False)  # An --unfreeze that the backbone refuses fails before the work.
         check_resources(self.model, self.resources)
+        check_targets(self.model, self.dataset, self.runtime)
         if isinstance(self.dataset, Views):
             note_cropping(self.data.splits.train, self.model.pretrained_cfg)
         self._fit(self.model, self.rows)

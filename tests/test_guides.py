@@ -1,0 +1,74 @@
+"""The commands of the guides, on generated data and with a tiny backbone."""
+
+import json
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from tests.helpers import ROOT, TINY, run
+from tests.photos import write_clips, write_photos, write_places, write_sets
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def scores_of(name, backbone, measure):
+    """Run every command of the page, and return the last score of each that gives one."""
+    page = (ROOT / "docs" / name).read_text().replace("\\\n", "")
+    commands = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S))
+    commands = re.sub(r"resnet18(\(stage=\w+\))?", backbone, commands).replace("240x320", "48x64")
+    scores = []
+    for line in commands.splitlines():
+        _, command, *arguments = shlex.split(line)
+        builds = backbone in line
+        sized = (builds or command == "import") and "--input-size" not in line
+        output = run(
+            command, *arguments, *["--no-pretrained"] * builds, *["--input-size=32"] * sized
+        )
+        if command in ("fit", "train", "evaluate"):
+            scores.append(float(re.findall(rf"{measure}:? ([\d.]+\d)", output)[-1]))
+    return scores
+
+
+def test_from_photos_to_a_tuned_model(tmp_path):
+    shutil.copytree(write_photos(tmp_path / "birds") / "test/red", "new-photos")
+    assert scores_of("guide.md", f"{TINY}(stage=layer2)", "top-?1") == [100] * 3
+    assert (tmp_path / "names.csv").read_text().count(",red,") == 3
+    assert (tmp_path / "birds.onnx").exists()
+
+
+def test_places(tmp_path):
+    street = write_places(tmp_path / "street", alike=2)
+    (street / "database").mkdir()
+    table = (street / "images.csv").read_text()
+    for path in street.glob("*-[01].png"):
+        path.rename(street / "database" / path.name)
+        table = table.replace(path.name, f"database/{path.name}")
+    (street / "images.csv").write_text(table)
+    shutil.copy(street / "5-2.png", "query.jpg")
+    # CosPlace's layout, which is the smallest that the plugin knows.
+    trunk = nn.Sequential(*list(torchvision.models.resnet18().children())[:-2])
+    state = {f"backbone.{key}": value for key, value in trunk.state_dict().items()}
+    state |= {"aggregation.1.p": torch.tensor([3.0]), "aggregation.3.bias": torch.zeros(64)}
+    torch.save(state | {"aggregation.3.weight": torch.randn(64, 512)}, "dino_salad.ckpt")
+
+    assert min(scores_of("places.md", f"{TINY}(stage=layer1)", "recall@1")) >= 50
+    (found,) = json.loads((tmp_path / "matches.json").read_text())
+    assert "database/5-" in found["matches"][0]["path"]
+
+
+def test_sets_and_video(tmp_path):
+    write_sets(tmp_path / "sets")
+    write_clips(tmp_path / "clips")
+    assert min(scores_of("sets-and-video.md", f"{TINY}(stage=layer1)", "top-?1")) >= 75
+    assert len(np.load("clips.npy")) == 8
