@@ -15,7 +15,7 @@ from ..blocks.tap import Tap
 from ..graph.chain import features_read, is_backbone, steps_of
 from ..graph.step import MAP, Step
 from ..spec.contract import Flow
-from ..spec.parser import Term
+from ..spec.parser import Term, unparse
 from .build import build_on_stand_in, build_with_loader
 from .derive import of_steps
 from .model import Model
@@ -44,7 +44,7 @@ class Extractor:
         """The backbone that `model` starts with."""
         first = steps_of(model.steps)[0]
         alone = of_steps(model, [first])
-        alone.recipe.resolved_spec = repr(first.term)
+        alone.recipe.resolved_spec = unparse((first.term,))
         wanted = features_wanted(model, _stage(model))
         shapes = {MAP: first.gives.shape} | {s.reads: s.gives.shape for s in _taps(model)}
         keys = {feature: key for key, feature in wanted.items()}
