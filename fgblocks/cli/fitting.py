@@ -69,7 +69,10 @@ def fit(
     if report and printing.is_first_process():
         from ..reports.pages import write_ranking_page
 
-        caption = f"The model is {spec}. Heads are ranked on {data} by {details['method']}."
+        caption = (
+            f"The model is {spec}. The list of models never saw the test photos: it gives "
+            f"{details['method']}, from the training photos of {data}, in the order of that loss."
+        )
         page = details["measure"], fitted.ranking, fitted.score, fitted.mislabelled
         write_ranking_page(report, "The best head", caption, *page)
     rankings.show_fit(fitted, list(commands.values()))
