@@ -83,7 +83,8 @@ def replace_scorer(model: Model, num_classes: int, class_names: Sequence[str] | 
 
 def of_steps(model: Model, steps: Sequence[Step]) -> Model:
     """A model of some of `model`'s own modules, so that fitting it fits them."""
-    recipe = replace(model.recipe, temperature=1.0)  # The list of calibrated steps is shared.
+    temperature = model.recipe.temperature if steps[-1].gives.kind == "scores" else 1.0
+    recipe = replace(model.recipe, temperature=temperature)  # It shares the list `calibrated`.
     if (takes := steps[0].takes).kind == "vector":
         recipe = replace(recipe, input_kind=takes.kind, input_shape=list(takes.shape))
     return Model(Chain(steps), recipe)

@@ -20,6 +20,8 @@ from .discriminant_forms import Centred, DualFold, DualForm, PrimalFold, PrimalF
 from .numerics import full_precision
 
 FOLDS = 5
+# S is a sum over rows, so the scores of a fit on all of them are smaller than a fold's by this.
+ALL_ROWS_GAIN = math.sqrt(FOLDS / (FOLDS - 1))
 LARGEST_SYSTEM = 10_000  # the side of the matrix that is factorised
 # λ per row. The least keeps a float32 factorisation accurate; at the most, S no longer matters.
 LEAST_SHRINKAGE, FIRST_SHRINKAGE, MOST_SHRINKAGE = 1e-5, 1 / 1500, 10.0
@@ -94,7 +96,7 @@ def fit_discriminant(
             weight = form.weight(validated.shrinkage, centred)
         else:
             weight = form.weight(validated.shrinkage)
-        weight *= validated.temperature
+        weight *= validated.temperature * ALL_ROWS_GAIN
         return centred.mean, weight if normalize else weight / centred.lengths[0], validated
 
 

@@ -80,9 +80,13 @@ class Classification(Task):
         index = label_indices(model.class_names or ())
         scores = outputs.double() * model.recipe.temperature
         temperature = fit_temperature(scores, torch.tensor([index[e.label] for e in examples]))
-        novelty = -(scores / temperature).amax(1)
         model.recipe.temperature = temperature
-        model.recipe.novelty_threshold = float(novelty.quantile(KNOWN_SHARE))
+        model.recipe.novelty_threshold = novelty_threshold(scores / temperature)
+
+
+def novelty_threshold(scores: Tensor) -> float:
+    """The novelty that most rows of held-out `scores`, (n, classes), stay under."""
+    return float((-scores.amax(1)).quantile(KNOWN_SHARE))
 
 
 def fit_temperature(scores: Tensor, labels: Tensor) -> float:

@@ -22,7 +22,7 @@ from ..models.extractor import Extractor, features_of, starts_with_backbone
 from ..models.model import Model
 from ..ops.discriminant import FOLDS, rows_to_fit
 from ..runtime import Batch, Key, Runtime
-from ..tasks.classification import KNOWN_SHARE
+from ..tasks.classification import fit_temperature, novelty_threshold
 from .feeding import Feed
 
 log = logging.getLogger("fgblocks")
@@ -30,6 +30,8 @@ log = logging.getLogger("fgblocks")
 # A block that reads maps finds many descriptors in an image, and one that reads vectors only one.
 IMAGES_FOR_MAPS, EXAMPLES_FOR_VECTORS = 500, 10_000
 MOST_MIRRORED = 4000
+# A block whose scores are within this factor of their best temperature keeps them as they are.
+NEAR_ENOUGH = 1.25
 
 
 class HeldOut(NamedTuple):
@@ -72,7 +74,7 @@ def fit_blocks(
     only: Collection[str] | None = None,
     mirror: bool = True,
 ) -> HeldOut | None:
-    """Calibrate `model` on `rows`, and set its novelty threshold if it gets held-out scores.
+    """Calibrate `model` on `rows`, and set its confidence if it gets held-out scores.
 
     The steps at its end that take a vector, such as `whiten` and `classifier`, are fitted on the
     vectors of all the rows. Those before them see a sample.
@@ -108,9 +110,11 @@ def fit_blocks(
     # Only the last step's scores are the model's.
     if not (last := seen.get(steps[-1].name)) or last.held_out is None:
         return None
-    held_out = _first_views(*last.held_out)
-    model.recipe.temperature = 1.0
-    model.recipe.novelty_threshold = float((-held_out.scores.amax(1)).quantile(KNOWN_SHARE))
+    groups, scores = last.held_out
+    temperature = _temperature(scores, _labels(feed, groups.tolist()), groups)
+    held_out = _first_views(groups, scores / temperature)
+    model.recipe.temperature = temperature
+    model.recipe.novelty_threshold = novelty_threshold(held_out.scores)
     return held_out
 
 
@@ -145,10 +149,21 @@ def _sample(
 
 
 def _vectors(body: Model, feed: Feed, rows: Sequence[int], view: int) -> Iterator[Batch]:
-    labels = [feed.dataset.labels.get(feed.dataset.examples[row].label, -1) for row in rows]
-    columns = feed.outputs(body, rows, view).values, torch.tensor(labels), torch.tensor(rows)
+    columns = feed.outputs(body, rows, view).values, _labels(feed, rows), torch.tensor(rows)
     for x, label, group in zip(*(column.split(256) for column in columns), strict=True):
         yield {"input": x, "label": label, "group": group}
+
+
+def _labels(feed: Feed, rows: Sequence[int]) -> Tensor:
+    return torch.tensor([feed.dataset.labels.get(feed.dataset.examples[r].label, -1) for r in rows])
+
+
+def _temperature(scores: Tensor, labels: Tensor, groups: Tensor) -> float:
+    # No fit without it has seen the class of an example that is alone in it.
+    sizes = torch.stack([labels, groups]).unique(dim=1)[0].bincount()
+    judged = sizes[labels] > 1
+    best = fit_temperature(scores[judged], labels[judged]) if judged.any() else 1.0
+    return 1.0 if 1 / NEAR_ENOUGH < best < NEAR_ENOUGH else best
 
 
 def _rows_that_fit(

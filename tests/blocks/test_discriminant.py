@@ -40,7 +40,7 @@ def test_the_fit_is_the_equation(width, normalize):
     size = 1 if normalize else centred.square().sum(1).mean().sqrt()
     z = torch.stack([reference.unit(v) for v in centred]) if normalize else centred / size
     expected = reference.discriminant(z, labels, 6, chosen.shrinkage)
-    assert_near(weight, chosen.temperature * expected / size)
+    assert_near(weight, 1.25**0.5 * chosen.temperature * expected / size)
 
 
 @both_forms
@@ -130,3 +130,13 @@ def test_bad_labels_and_features_are_named(width):
 def test_the_rows_are_never_copied(sizes, width):
     rows, labels, groups = photos(width, sizes)
     assert peak_bytes(lambda: fit_discriminant(rows, labels, groups, 2)) < 0.75 * rows.nbytes
+
+
+def test_new_rows_score_as_high_as_held_out_ones():
+    """The novelty threshold is a quantile of the held-out scores, and is applied to new ones."""
+    labels = torch.arange(6000) % 10
+    rows = torch.randn(10, 32)[labels] + torch.randn(6000, 32)
+    mean, weight, chosen = fit_discriminant(rows[:2000], labels[:2000], torch.arange(2000), 10)
+    best = (torch.nn.functional.normalize(rows[2000:] - mean) @ weight.T).amax(1)
+    passing = (best >= chosen.scores.amax(1).quantile(0.05)).float().mean()
+    assert 0.93 < passing < 0.98

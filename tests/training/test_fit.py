@@ -235,3 +235,9 @@ def test_two_processes_fit_the_same_model(photos, tmp_path):
     one, two = (fgblocks.load_model(tmp_path / name) for name in ("one", "two"))
     assert one.spec == two.spec
     assert_equal_to(one.state_dict(), two.state_dict(), 1e-4)
+
+
+def test_a_block_with_a_fixed_scale_gets_a_temperature(photos):
+    tempered = fgblocks.fit(f"{TINY}+avg+semantic(scale=0.01)", photos, **OPTIONS)
+    assert tempered.model.recipe.temperature < 0.1
+    assert tempered.test["calibration_error"] < 0.1
