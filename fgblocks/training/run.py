@@ -106,7 +106,8 @@ class Run:
     def finish(self) -> Kept:
         """Say which epoch is kept, refit it if that is the start, and save it."""
         kept, splits = self.kept, self.data.splits
-        shown = f"validation {self._shown(kept.figures)} on {count(splits.val)}"
+        scored = [example for example in splits.val if example.role != "database"]
+        shown = f"validation {self._shown(kept.figures)} on {count(scored)}"
         if kept.epoch != 0:
             which = f"epoch {kept.epoch}" if kept.epoch else "the best epoch before the resume"
             log.info("Kept %s, trained on %s: %s.", which, count(splits.train), shown)
