@@ -26,7 +26,8 @@ def scores_of(name, backbone, measure):
     """Run every command of the page, and return the last score of each that gives one."""
     page = (ROOT / "docs" / name).read_text().replace("\\\n", "")
     commands = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S))
-    commands = re.sub(r"resnet18(\(stage=\w+\))?", backbone, commands).replace("240x320", "48x64")
+    commands = re.sub(r"resnet18(\(stage=\w+\))?", backbone, commands)
+    commands = commands.replace("240x320", "48x64").replace("dim=900", "dim=15")
     scores = []
     for line in commands.splitlines():
         _, command, *arguments = shlex.split(line)
