@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from ..graph.step import MAP
 from .class_token import Route, follow_class_token
 from .readout import LastMap, Readout
 from .source import BackboneError, Network
@@ -22,8 +23,6 @@ from .taps import (
     TappedReadout,
 )
 from .trace import Trace, attempt, same, trace
-
-MAP = "map"
 
 
 @dataclass(frozen=True)

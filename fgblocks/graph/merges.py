@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..ops.sets import map_to_set
+from ..ops.sets import members_of
 from ..spec.contract import Flow
 from ..spec.parser import Term
 from .chain import Chain, Features, terms_of
@@ -116,14 +116,10 @@ class Union(Merge):
     _stacks = True
 
     def _merge(self, outputs: list[Tensor]) -> Tensor:
-        return torch.cat([_as_set(y) for y in outputs], 1)
+        return torch.cat([members_of(y) for y in outputs], 1)
 
     def _merge_masks(self, outputs: list[Tensor], masks: list[Tensor | None]) -> Tensor | None:
         if all(mask is None for mask in masks):
             return None
-        whole = [y.new_ones(_as_set(y).shape[:2], dtype=torch.bool) for y in outputs]
+        whole = [y.new_ones(members_of(y).shape[:2], dtype=torch.bool) for y in outputs]
         return torch.cat([w if m is None else m for w, m in zip(whole, masks, strict=True)], 1)
-
-
-def _as_set(x: Tensor) -> Tensor:
-    return map_to_set(x) if x.ndim == 4 else x

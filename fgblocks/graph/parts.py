@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..ops.sets import check_mask, map_to_set
+from ..ops.sets import check_mask, members_of
 from ..spec.contract import Flow
 from ..spec.parser import Term
 from .chain import Chain, Features, own_map, steps_of, terms_of, walk
@@ -42,7 +42,7 @@ class Each(Combinator, Chain):
         self, x: Features, mask: Tensor | None = None, *, record: Pass | None = None
     ) -> Tensor:
         x, record = own_map(x), record or Pass()
-        x = map_to_set(x) if x.ndim == 4 else x
+        x = members_of(x)
         batch, members = x.shape[:2]
         if mask is not None:
             check_mask(mask, x)
@@ -70,7 +70,7 @@ class Each(Combinator, Chain):
         y = super().forward(rows, record=record)
         if y.ndim == 2:
             return y[:, None]
-        return map_to_set(y) if y.ndim == 4 else y
+        return members_of(y)
 
 
 class Channels(Combinator, Chain):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..graph.chain import Features, own_map
 from ..graph.parts import Each
 from ..ops.numerics import widen
-from ..ops.sets import check_mask, frames_to_set, map_to_set
+from ..ops.sets import check_mask, frames_to_set, map_to_set, members_of
 
 
 class NoDataError(ValueError):
@@ -171,8 +171,7 @@ def _labels(batch: Any) -> Tensor:
 
 
 def _member_owners(x: Features, mask: Tensor | None) -> Tensor:
-    x = own_map(x)
-    members = map_to_set(x) if x.ndim == 4 else x
+    members = members_of(own_map(x))
     return (torch.ones(members.shape[:2]) if mask is None else mask.cpu()).nonzero()[:, 0]
 
 

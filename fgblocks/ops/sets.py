@@ -9,6 +9,11 @@ def map_to_set(x: Tensor) -> Tensor:
     return x.flatten(2).transpose(1, 2)
 
 
+def members_of(x: Tensor) -> Tensor:
+    """A map as the set of its positions. Anything else stays as it is."""
+    return map_to_set(x) if x.ndim == 4 else x
+
+
 def frames_to_set(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """(B, T, C, H, W) with mask (B, T) -> (B, T·H·W, C) with mask (B, T·H·W)."""
     if mask is not None:
