@@ -52,4 +52,5 @@ def test_tcnn_finds_boxes_and_names_classes_that_it_never_saw(run, tmp_path, mon
     folder = write_photos(tmp_path / "colours", train=4, test=2)
     start, trained = (run("tcnn", f"--epochs {n} --unseen 4", folder) for n in (1, 12))
     assert figures(trained, "top-1")[1] >= 62.5  # 25 by chance
+    assert figures(trained, "overlap")[0] > 0.3
     assert figures(trained, "overlap")[0] > figures(start, "overlap")[0] + 0.02
