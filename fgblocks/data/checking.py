@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -33,6 +33,7 @@ log = logging.getLogger("fgblocks")
 CONTRAST_SIDE = 16  # pixels, which are few enough to average a sensor's noise away
 _THREADS = min(8, os.cpu_count() or 1)
 _FILES_PER_JOB = 16
+_SEVERAL = ', or join its labels by ";" in the column labels of a table'
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,27 +167,24 @@ def _box_fault(row: Example, size: tuple[int, int] | None) -> str:
 
 def without_repeats(rows: Sequence[Example], skipped: Skipped) -> list[Example]:
     """Keep each use of a file once. Refuse a file on both sides of a score, and name copies."""
-    by_digest = defaultdict(list)
-    for index, row in enumerate(rows):
-        if row.digest:
-            by_digest[row.digest].append(index)
-    repeats, copies = set(), defaultdict(list)
-    for indices in (indices for indices in by_digest.values() if len(indices) > 1):
-        by_file: dict[Path, Example] = {}
-        original, seen = rows[indices[0]], set()
-        for index in indices:
-            row = rows[index]
-            file = row.path.resolve()
-            first = by_file.setdefault(file, row)
-            if conflict := _conflict(first, row):
-                paths = dict.fromkeys(str(one.path) for one in (first, row))
-                raise ValueError(f"one file, {' or '.join(paths)}, is {conflict}; keep it in one")
-            if (use := (file, row.in_set, row.box)) in seen:
-                repeats.add(index)
-                skipped.add(row.path, "listed twice")
-            elif first is row and row is not original:
-                copies[_conflict(original, row)].append(f"{row.path} = {original.path}")
-            seen.add(use)
+    counts = Counter(row.digest for row in rows if row.digest)
+    shared = [index for index, row in enumerate(rows) if counts[row.digest] > 1]
+    shared.sort(key=lambda index: rows[index].split == UNLABELLED)  # so that a labelled row stays
+    first, repeats, copies = dict[object, Example](), set(), defaultdict(list)
+    for index in shared:
+        row = rows[index]
+        file = row.path.resolve()
+        for earlier in (first.setdefault(file, row), first.setdefault((file, row.box), row)):
+            if conflict := _conflict(earlier, row):
+                paths = " or ".join(dict.fromkeys([str(earlier.path), str(row.path)]))
+                advice = _SEVERAL if conflict == "in two classes" else ""
+                raise ValueError(f"one file, {paths}, is {conflict}; keep it in one{advice}")
+        original = first.setdefault(row.digest, row)
+        if first.setdefault((file, row.box, row.in_set), row) is not row:
+            repeats.add(index)
+            skipped.add(row.path, "listed twice")
+        elif first[file] is row and row is not original:
+            copies[_conflict(original, row)].append(f"{row.path} = {original.path}")
     for conflict, pairs in copies.items():
         log.warning(
             "%s%s, which can distort the scores: %s.",
@@ -204,4 +202,6 @@ def _conflict(a: Example, b: Example) -> str:
         return "in both {} and {}".format(*sorted([a.split, b.split]))
     if a.role != b.role:
         return "in both the queries and the database"
+    if a.position != b.position:
+        return "in two places"
     return "in two classes" if a.label != b.label and a.box == b.box else ""

@@ -52,13 +52,15 @@ def may_be_image(path: Path) -> bool:
 
 
 class Skipped:
-    """Files that are left out, by reason."""
+    """Files that are left out. A file has a cause for each of its rows that is."""
 
     def __init__(self) -> None:
         self.by_reason: dict[str, list[tuple[Path, str]]] = defaultdict(list)
+        self.causes: dict[Path, list[str]] = defaultdict(list)
 
     def add(self, path: Path, reason: str, detail: str = "") -> None:
         self.by_reason[reason].append((path, detail or reason))
+        self.causes[path].append(detail or reason)
 
     def add_all(self, paths: Iterable[Path], reason: str) -> None:
         for path in paths:
@@ -81,8 +83,8 @@ class Skipped:
 
     def first_cause(self) -> str:
         """Return the end of an error message, for when nothing is left."""
-        for (path, cause), *_ in self.by_reason.values():
-            return f"; the first file skipped is {path}: {cause}"
+        for path, causes in self.causes.items():
+            return f"; the first file skipped is {path}: {causes[0]}"
         return ""
 
 

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .examples import Example
+from PIL import Image
+
+from .examples import Examples
+from .listing import Skipped
 
 log = logging.getLogger("fgblocks")
 
@@ -53,25 +56,30 @@ def check_metres(positions: Sequence[tuple[float, ...]], source: str) -> None:
     log.warning("Easting and northing in %s are small enough to be degrees; %s.", source, advice)
 
 
-def number_frames(rows: Sequence[Example], source: str) -> list[Example]:
+def as_sequences(listed: Examples, skipped: Skipped) -> Examples:
     """Give the i-th query and the i-th database photo one position. frame2 precedes frame10."""
-    if not all(row.role for row in rows):
-        raise ValueError(
-            f"a tolerance in frames needs the folders database and queries in {source}, "
-            "or a table with a role for each photo"
-        )
-    counts, numbered = Counter[tuple[str, str]](), []
-    for row in sorted(rows, key=lambda row: _natural(row.path)):
-        numbered.append(replace(row, label="", position=(float(counts[row.split, row.role]),)))
+    # A damaged frame keeps its number, but a file that is no frame must not take one.
+    suffixes = {*Image.registered_extensions(), ".npy"}
+    counts, frames = Counter[tuple[str, str]](), []
+    for row in sorted(listed, key=lambda row: _natural(row.path)):
+        if not row.item and (row.is_clip or row.path.suffix.lower() not in suffixes):
+            skipped.add(row.path, "not named as an image")
+            continue
+        if not row.role:
+            raise ValueError(
+                f"a tolerance in frames needs the folders database and queries in {listed.source}, "
+                "or a table with a role for each photo"
+            )
+        frames.append(replace(row, label="", position=(float(counts[row.split, row.role]),)))
         counts[row.split, row.role] += 1
     for split in sorted({split for split, _ in counts}):
         queries, stored = counts[split, "query"], counts[split, "database"]
         if queries != stored:
             log.warning(
                 "%s has %d queries but %d database frames; they are paired from the first on.",
-                *(source, queries, stored),
+                *(listed.source, queries, stored),
             )
-    return numbered
+    return replace(listed, rows=frames, layout="two sequences")
 
 
 def _natural(path: Path) -> list[str | int]:

@@ -261,17 +261,10 @@ def test_market(make):
     assert (result["recall@1"], result["recall@2"]) == (0, 100)
 
 
-@pytest.mark.parametrize("gallery", ["is_gallery", "Is Gallery"])
-@pytest.mark.parametrize("columns", [None, {"role": "is_query"}])
-def test_flags_give_roles(make, columns, gallery):
+def test_flags_give_roles(make):
     rows = "x,a,train,,|y,b,validation,True,False|y,c,validation,0,1|y,d,validation,TRUE,1.0"
-    make("a b c d", {"t.csv": f"label,path,split,is_query,{gallery}|{rows}"})
-    assert [e.role for e in read_data("t.csv", columns=columns)] == [
-        "",
-        "query",
-        "database",
-        "both",
-    ]
+    make("a b c d", {"t.csv": f"label,path,split,is_query,is_gallery|{rows}"})
+    assert [e.role for e in read_data("t.csv")] == ["", "query", "database", "both"]
 
 
 @pytest.mark.parametrize(("flags", "queries"), [(("1,0", "0,1", "0,1"), 2), (("1,1",) * 3, 6)])

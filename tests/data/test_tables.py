@@ -57,13 +57,16 @@ def test_tables_read_as_the_clean_one(read, text, columns):
         ("path,label|a,x|,y", {}, "line 3: each row needs a path"),
         ("path,label|a,1|b,#N/A", {}, "line 3: the label '#N/A' is a spreadsheet's error"),
         ("path,label,split|a,b,c", {}, "line 2: split must be"),
-        ("path,label|a,x|b,y|./a,y", {}, "line 4: .* label 'y' here, but 'x' on line 2"),
+        ("path,label|a,x|b,y|./a,y", {}, "one file, .*a, is in two classes; .* column labels"),
         (
-            "path,label,split|a,x,train|a,x,test",
+            "path,label,x,y,width,height|a,x,0,0,4,4|a,x,1,1,4,4|a,y,1,1,4,4",
             {},
-            "line 3: .* 'test' here, but 'train' on line 2",
+            "a, is in two classes",
         ),
-        ("path,label,role|a,x,query|a,x,database", {}, "line 3: .* role 'database' here"),
+        ("path,label,split|a,,|a,x,train|a,x,test", {}, "a, is in both test and train"),
+        ("path,easting,northing|a,0,0|b,0,500|a,0,900", {}, "a, is in two places"),
+        ("path,label,split|a,x,train|a,x,test", {}, "a, is in both test and train"),
+        ("path,label,role|a,x,query|a,x,database", {}, "a, is in both the queries and the"),
         ("path,label,role|a,x,query|b,x,probe", {}, "line 3: role must be query or database"),
         ("path,label,role|z,x,query|b,x,database", {}, "no readable image in the query files"),
         ("path,label|a,train|b,test", {}, "test, train, which name splits"),
@@ -89,6 +92,10 @@ def test_bad_tables(read, text, options, message):
 def test_roles_beside_labels(read, text):
     roles = {name: [e.role for e in read(text).split(name)] for name in read(text).splits}
     assert roles == {"train": [""], "test": ["query", "database"]}
+
+
+def test_a_photo_that_is_listed_again_with_a_label_keeps_it(read):
+    assert [e.label for e in read("path,label|a,|b,y|a,x")] == ["x", "y"]
 
 
 def test_places_keep_their_order_and_every_digit(read):

@@ -43,7 +43,7 @@ def read(source: Source) -> Examples | None:
         return None
     parts, records, rows, items = _by_split(source), list[Record](), list[int](), {}
     for split, data in parts.items():
-        if not (own := _records(data, source.columns)):
+        if not (own := _records(data, source.columns or {})):
             raise ValueError(f"the {split} data is empty" if split else "the data is empty")
         for row, record in enumerate(own):
             if callable(record["path"]):

@@ -20,17 +20,19 @@ from ..tables import MAX_BYTES
 
 @dataclass
 class Source:
-    data: Any  # a path, or anything that a Python caller passed
-    columns: Mapping[str, str]  # our names -> a table's own
-    multi_image: bool | None  # whether an example is a set or a clip; None if the data decides
-    crop_to_box: bool | None  # None if the model or the layout decides
-    model: Model | None  # one that exists already
+    """The user's data, and how to read it."""
+
+    data: Any  # a folder, a file that lists examples, or data in memory
+    multi_image: bool | None = False  # whether an example is a set or a clip; None if the data says
+    columns: Mapping[str, str] | None = None  # our names -> a table's own headers
+    layout: str | None = None  # the name of a reader; None takes the first that fits
+    images: File | None = None  # the folder of the photos that the data's files name
+    crop_to_box: bool | None = None  # None if the model or the layout decides
+    model: Model | None = None  # one that exists, which names numbered labels and may expect crops
+    for_head: bool = False  # whether a folder's .npy files are meant, and not its photos
     needs_truth: bool = True  # whether to point out that labels seem to have been missed
     keep_order: bool = False  # whether results must come in the order of the user's rows
     skipped: Skipped = field(default_factory=Skipped)
-    layout: str | None = None  # the reader that the user named
-    images: File | None = None  # the folder of photos that the user named
-    for_head: bool = False  # whether a folder's .npy files are meant, and not its photos
 
     @property
     def wants_crops(self) -> bool:
@@ -83,8 +85,7 @@ class Source:
     ) -> Examples:
         """Return the rows that some file lists, and skip the folder's photos that it leaves out."""
         if self.folder:
-            skipped = (path for own in self.skipped.by_reason.values() for path, _ in own)
-            known = set(map(os.path.abspath, {*skipped, *(row.path for row in rows)}))
+            known = set(map(os.path.abspath, {*self.skipped.causes, *(row.path for row in rows)}))
             others = (p for p in self.folder.all_files() if os.path.abspath(p) not in known)
             self.skipped.add_all(others, f"not listed in {layout}")
         if any(row.label for row in rows):
@@ -92,6 +93,10 @@ class Source:
             if not self.keep_order:  # Else the order would decide which rows are held out.
                 rows = sorted(rows, key=lambda row: row.path)
         return Examples(rows, str(self.path), layout, several_labels=several_labels)
+
+    def nothing_in(self, place: str) -> ValueError:
+        wanted = "video or set of photos" if self.multi_image else "image"
+        return ValueError(f"no readable {wanted} in {place}{self.skipped.first_cause()}")
 
 
 def in_any_case(folder: Path, pattern: str) -> list[Path]:

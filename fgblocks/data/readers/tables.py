@@ -1,11 +1,11 @@
 """A table with one row for each file, or for each box in a file, given or found with the photos."""
 
 import logging
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from ..examples import UNLABELLED, Example, Examples, clean_name
@@ -27,7 +27,6 @@ COLUMNS += (*_BOX, *_CORNERS, *_METRES, *_DEGREES, *_FLAGS)  # type: ignore[assi
 _PATH_HEADERS = ("file_name", "filename", "image_id", "id")  # as published tables have it
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv")
 _FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
-_SEVERAL = ', or several in the column labels, joined by ";"'
 
 Record = dict[str, str]
 
@@ -39,7 +38,7 @@ def read(source: Source) -> Examples | None:
         file = tables[0] if len(tables) == 1 and (source.layout or source.images) else None
     if not file:
         return None
-    found = from_table(source, read_table(file), source.columns)
+    found = from_table(source, read_table(file), source.columns or {})
     if source.needs_truth and not (found.labelled or found.has_roles or found[0].position):
         log.warning("%s has no labels. If it holds them, add --column label=HEADER.", file)
     return source.listed(found.rows, found.layout, found.several_labels)
@@ -56,7 +55,7 @@ def read_metadata(source: Source) -> Examples | None:
         for file in source.files(*(f"{above}*/{n}" for above in ("", "data/") for n in _METADATA))
         if split_within(file.parent.name)
     ]
-    tables = list(_without_one_hot([read_table(file) for file in files]))
+    tables = _without_one_hot([read_table(file) for file in files])
     has_labels = any(t.has("file_name", "label") or t.has("file_name", "labels") for t in tables)
     if not (tables and (has_labels or source.columns or source.layout)):
         photos = source.folder.all_files() if source.folder and source.needs_truth else ()
@@ -69,7 +68,7 @@ def read_metadata(source: Source) -> Examples | None:
         return None
     if len({file.parent for file in files}) < len(files):
         raise ValueError(f"{root} has both {files[0].name} and {files[-1].name}; give one of them")
-    parts = [from_table(source, table, source.columns) for table in tables]
+    parts = [from_table(source, table, source.columns or {}) for table in tables]
     rows = named_by_folders([row for part in parts for row in part])
     root = Path(source.images or root)
     tops = [_top_folder(row.path, root) for row in rows]
@@ -127,7 +126,6 @@ def from_table(source: Source, table: Table, columns: Mapping[str, str]) -> Exam
             table.path.parent / record["set"] if record.get("set") else None,
         )
         rows.append(example)
-    _check_agreement(table, [row for row, _ in records], rows)
     return Examples(rows, str(table.path), "a table", several_labels=column == "labels")
 
 
@@ -183,29 +181,23 @@ def _records(table: Table, columns: Mapping[str, str]) -> list[tuple[Row, Record
     if unknown := [name for name in columns if name not in COLUMNS]:
         raise ValueError(f"there is no column {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
     given = {name: header.strip().casefold() for name, header in columns.items()}
-    if given.get("role") in _FLAGS:  # Those are followed in any case.
-        flag = given.pop("role")
-        given[flag] = flag
-    has_truth = "label" in given or table.has("label") or table.has("labels") or table.has("xmin")
-    if "path" not in given and has_truth and not table.has("path"):
-        given |= dict(zip(["path"], filter(table.has, _PATH_HEADERS), strict=False))
-    spaced = {name: words for name in _FLAGS if table.has(words := name.replace("_", " "))}
-    headers = {name: name for name in COLUMNS if name not in given.values()} | spaced | given
     if "path" not in given and not table.has("path"):
-        raise ValueError(
-            f"{table.path} needs a header with the columns path, label or others that say what a "
-            f"photo shows; its first row is: {', '.join(table.rows[0].cells[:8])}. "
-            "Name your own headers as in --column path=filename --column label=species"
-        )
-    required = dict.fromkeys([given.get("path", "path"), *given.values()])
+        has_truth = "label" in given or any(map(table.has, ("label", "labels", "xmin")))
+        if not (has_truth and (header := next(filter(table.has, _PATH_HEADERS), None))):
+            raise ValueError(
+                f"{table.path} needs a header with the columns path, label or others that say what "
+                f"a photo shows; its first row is: {', '.join(table.rows[0].cells[:8])}. "
+                "Name your own headers as in --column path=filename --column label=species"
+            )
+        given["path"] = header
+    given = {"path": "path"} | given
+    headers = {name: name for name in COLUMNS if name not in given.values()} | given
     records = [
         (row, {name: cells[header] for name, header in headers.items() if header in cells})
-        for row, cells in table.records(*required)
+        for row, cells in table.records(*given.values())
     ]
     if not records:
         raise ValueError(f"{table.path} has a header but no rows")
-    if "path" not in headers:
-        raise ValueError("the column path is taken for another use; add --column path=HEADER")
     return records
 
 
@@ -249,23 +241,6 @@ def _position(table: Table, row: Row, record: Record) -> tuple[float, ...] | Non
     return position_on_earth(latitude, longitude)
 
 
-def _check_agreement(table: Table, rows: list[Row], examples: list[Example]) -> None:
-    """Refuse a file or a box that has two labels, and a file with two splits, roles or places."""
-    first: dict[tuple[object, ...], tuple[Row, object]] = {}
-    for row, example in zip(rows, examples, strict=True):
-        path = os.path.normpath(example.path)
-        for fact in ("label", "split", "role", "position") if example.split != UNLABELLED else ():
-            key, value = (path, fact, fact == "label" and example.box), getattr(example, fact)
-            earlier, known = first.setdefault(key, (row, value))
-            if value != known:
-                other = _SEVERAL if fact == "label" else ""
-                raise table.error(
-                    row,
-                    f"the file {example.path} has the {fact} {value!r} here, but {known!r} on line "
-                    f"{earlier.line}; a file has one {fact}{other}",
-                )
-
-
 def _top_folder(path: Path, root: Path) -> str:
     folders = path.parent.relative_to(root).parts if path.is_relative_to(root) else ()
     return next((name for name in folders if not names_no_class(name)), "")
@@ -275,18 +250,15 @@ def _names_a_class(folder: Path, root: Path) -> bool:
     return folder != root and not (split_within(folder.name) or names_no_class(folder.name))
 
 
-def _without_one_hot(tables: list[Table]) -> Iterator[Table]:
+def _without_one_hot(tables: list[Table]) -> list[Table]:
     """Turn a column of 0 and 1 for each class into `label` or, if any row has several, `labels`."""
     bodies = {t.path: list(_one_hot_rows(t)) for t in tables if t.path.name == "_classes.csv"}
     several_labels = any(";" in row.cells[1] for body in bodies.values() for row in body)
     header = Row(1, ["file_name", "labels" if several_labels else "label"])
-    for table in tables:
-        if table.path in bodies:
-            for row in bodies[table.path]:  # Roboflow marks photos with no class yet as Unlabeled.
-                label = row.cells[1] or (";" if several_labels else "")
-                row.cells[1] = "" if label == "Unlabeled" else label
-            table = Table(table.path, [header, *bodies[table.path]])
-        yield table
+    for row in chain(*bodies.values()):  # Roboflow marks photos with no class yet as Unlabeled.
+        label = row.cells[1] or (";" if several_labels else "")
+        row.cells[1] = "" if label == "Unlabeled" else label
+    return [Table(t.path, [header, *bodies[t.path]]) if t.path in bodies else t for t in tables]
 
 
 def _one_hot_rows(table: Table) -> Iterator[Row]:
