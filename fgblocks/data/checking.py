@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from ..files import File, file_digest
 from ..models.model import Model
-from ..photos.images import PIXELS, VISIBLE, Decoded, Rule, decode, decode_image
+from ..photos.images import PIXELS, VISIBLE, Decoded, Rule, check_header, decode, decode_image
 from ..photos.tones import Range, common_range, extremes
 from ..photos.video import scan
 from .duplicates import SIDE, thumbnail
@@ -113,6 +113,7 @@ def _check(example: Example, rule: Rule, store: Store | None) -> _Checked:
         if example.item:
             if isinstance(image := example.item(), Mapping):
                 return _Checked(shape=tuple(image["input"].shape))
+            check_header(image)
             photo = decode_image(image, rule=rule)
             pixels = photo.image if photo.values is None else photo.values
             digest = hashlib.sha256(repr(photo.size).encode() + pixels.tobytes()).hexdigest()

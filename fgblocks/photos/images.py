@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from . import tones
 
@@ -39,15 +39,6 @@ WidthHeight = tuple[int, int]  # Pillow's order; `input_size` has the height fir
 _RAW_SUFFIX = re.compile(
     r"\.(3fr|arw|cr[23w]|dcr|dng|erf|fff|iiq|kdc|mef|mos|mrw|nef|nrw|orf|pef|raf|rw[2l]|sr[2fw])"
 )
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True)
@@ -71,6 +62,7 @@ def decode(
         # Given a name, Pillow maps a plain TIFF to memory, and scrambles one that is on its side.
         stream = path.open("rb") if content is None else io.BytesIO(content)
         with stream, Image.open(stream) as file:
+            check_header(file)
             return decode_image(file, at_least, rule)
     except UnidentifiedImageError:
         raise ValueError(f"{path}: {_why_unknown(path)}") from None
@@ -80,13 +72,12 @@ def decode(
 
 def decode_image(source: Image.Image, at_least: int | None = None, rule: Rule = NO_RULE) -> Decoded:
     """Like `decode`, for an image that is already open. `at_least` may reduce it in place."""
-    _check_header(source)
     size, reduced = source.size, None
     if at_least and isinstance(source, JpegImagePlugin.JpegImageFile):
         reduced = source.draft(None, (at_least, at_least))
-    source, values = within_range(source, rule)
+    source, values = _within_range(source, rule)
     deep_colour = tones.is_deep_colour(source)
-    image, note = to_srgb(source, rule)
+    image, note = _to_srgb(source, rule)
     if reduced and image.size != size:  # Reducing rounds the sides up, which shifts the picture.
         image = image.resize(image.size, Image.Resampling.BICUBIC, reduced[1])
     else:
@@ -100,8 +91,10 @@ def decode_image(source: Image.Image, at_least: int | None = None, rule: Rule = 
         note = "white is guessed, since the model was not fitted on a range of more than 8 bits"
     elif values is not None and np.ptp(values) and not np.ptp(np.asarray(image)):
         note = "the picture is blank within the range of values that the model was fitted on"
-    turn = orientation(source)
-    return Decoded(upright(image, turn), size[::-1] if 5 <= turn <= 8 else size, note, values)
+    # The source's own tags may be malformed, on which `exif_transpose` would fail.
+    image.getexif()[ExifTags.Base.Orientation] = turn = _orientation(source)
+    ImageOps.exif_transpose(image, in_place=True)
+    return Decoded(image, size[::-1] if 5 <= turn <= 8 else size, note, values)
 
 
 def upright_size(path: Path) -> tuple[int, int] | None:
@@ -116,21 +109,15 @@ def upright_size(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def orientation(image: Image.Image) -> int:
-    """Return the EXIF orientation that is still to be applied, or 1 if the tags are malformed."""
-    image.load()  # A TIFF turns itself upright as it loads.
+def _orientation(image: Image.Image) -> int:
+    """Return what a loaded image's tags say, or 1 if malformed. A TIFF turns itself as it loads."""
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return 1
 
 
-def upright(image: Image.Image, orientation: int) -> Image.Image:
-    """Apply an EXIF orientation. `ImageOps.exif_transpose` would fail on any malformed tag."""
-    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
-
-
-def within_range(image: Image.Image, rule: Rule) -> tuple[Image.Image, np.ndarray | None]:
+def _within_range(image: Image.Image, rule: Rule) -> tuple[Image.Image, np.ndarray | None]:
     """Scale a deep image to 8 bits if `rule` has a range, and also return the values it had."""
     if not (value_range := rule.get("value_range")):
         return image, None
@@ -142,7 +129,7 @@ def within_range(image: Image.Image, rule: Rule) -> tuple[Image.Image, np.ndarra
     return tones.to_8_bits(image, values, value_range), values
 
 
-def to_srgb(image: Image.Image, rule: Rule) -> tuple[Image.Image, str | None]:
+def _to_srgb(image: Image.Image, rule: Rule) -> tuple[Image.Image, str | None]:
     """Return an opaque copy in 8-bit sRGB, and why its colours may be wrong.
 
     The copy has no metadata, so that no profile or orientation is ever applied twice.
@@ -175,7 +162,7 @@ def to_srgb(image: Image.Image, rule: Rule) -> tuple[Image.Image, str | None]:
     return image, note
 
 
-def _check_header(image: Image.Image) -> None:
+def check_header(image: Image.Image) -> None:
     width, height = image.size
     if width * height > MAX_PIXELS:
         raise ValueError(f"{width}×{height} is over the limit of {MAX_PIXELS:,} pixels")

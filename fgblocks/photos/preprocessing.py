@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
-from .images import VISIBLE, Rule, WidthHeight, orientation, to_srgb, upright, within_range
+from .images import VISIBLE, Rule, WidthHeight, decode_image
 
 CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}
 CROP_AREA = (0.35, 1.0)
@@ -204,11 +204,9 @@ def _random_crop(size: WidthHeight, shape: float, rng: random.Random, scale: Sca
 def _convert(image: Any, channels: int, rule: Rule) -> Any:
     if not isinstance(image, Image.Image):
         return image
-    image, _ = within_range(image, rule)
-    turn = orientation(image)
-    if channels in (1, 3):
-        image, _ = to_srgb(image, rule)
-    return upright(image.convert("L") if channels == 1 else image, turn)
+    if channels not in (1, 3):
+        return ImageOps.exif_transpose(image)
+    return decode_image(image, rule=rule).image.convert("L" if channels == 1 else "RGB")
 
 
 def _trim(image: Any) -> Any:

@@ -74,6 +74,8 @@ def test_twelve_bit_colour_is_brightened(tmp_path):
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b""))
     photo = images.decode(tmp_path / "a.png")
     assert photo.image.getpixel((0, 0)) == (255, 136, 0) and "white is guessed" in photo.note
+    with Image.open(tmp_path / "a.png") as file:
+        assert (255 * create_transform(config())(file)[:, 0, 0]).round().tolist() == [255, 136, 0]
 
 
 @pytest.mark.parametrize(
