@@ -1,34 +1,14 @@
 """Data sets in the layouts in which they are published."""
 
-import json
 import logging
 
 import pytest
-from openpyxl import Workbook
 from PIL import ExifTags, Image
 
 import fgblocks
-from fgblocks.data import tables
-from fgblocks.data.knowledge import from_table
 from fgblocks.data.reading import gather, read_data
-from fgblocks.tasks.taxonomy import read_taxonomy
+from tests.data.layouts import BOXES, CUB, coco, facts, jsonl
 from tests.helpers import TINY
-
-
-def facts(examples, *fields):
-    return [(e.path.as_posix(), *(getattr(e, field) for field in fields)) for e in examples]
-
-
-def coco(*annotations, **changes):
-    images = [{"id": 7, "file_name": "a.png", "width": 8, "height": 8}]
-    return {
-        "images": [*images, {"id": 3, "file_name": "b.png"}],
-        "categories": [{"id": 5, "name": "gull"}, {"id": 1, "name": "crow"}],
-        "annotations": [{"image_id": 7, "bbox": [1, 2, 3, 4]} | a for a in annotations],
-    } | changes
-
-
-BOXES = coco({"category_id": 1}, {"category_id": 5, "bbox": [4, 4, 2.5, 3]})
 
 
 @pytest.mark.parametrize(
@@ -139,15 +119,6 @@ def test_a_detectors_output_gives_the_same_crops_in_every_format(make, given, fi
     assert facts(gather("."), "box") == [("images/a.png", None)]
 
 
-CUB = {
-    "images.txt": "2 x/b.png|1 x/a.png|3 y/c.png",
-    "image_class_labels.txt": "1 2|2 1|3 1",
-    "classes.txt": "1 001.Fish Crow|2 002.Gull",
-    "train_test_split.txt": "3 0|1 1|2 1",
-    "bounding_boxes.txt": "1 1.0 2.0 3.0 4.0|2 0 0 5 5|3 0 0 6 6",
-}
-
-
 def test_cub(make):
     make("images/x/a.png images/x/b.png images/y/c.png", CUB)
     assert facts(read_data("."), "label", "split", "box", "cropped") == [
@@ -155,10 +126,6 @@ def test_cub(make):
         ("images/x/b.png", "001.Fish Crow", "train", (0, 0, 5, 5), False),
         ("images/y/c.png", "001.Fish Crow", "test", (0, 0, 6, 6), False),
     ]
-
-
-def jsonl(**labels):
-    return "|".join(json.dumps({"file_name": f"{k}.png", "label": v}) for k, v in labels.items())
 
 
 @pytest.mark.parametrize(
@@ -259,60 +226,6 @@ def test_market(make):
     model = fgblocks.build_model(f"{TINY}(stage=layer1)+avg", input_size=32)
     result = fgblocks.evaluate(model, ".", ranks=[1, 2])
     assert (result["recall@1"], result["recall@2"]) == (0, 100)
-
-
-def test_flags_give_roles(make):
-    rows = "x,a,train,,|y,b,validation,True,False|y,c,validation,0,1|y,d,validation,TRUE,1.0"
-    make("a b c d", {"t.csv": f"label,path,split,is_query,is_gallery|{rows}"})
-    assert [e.role for e in read_data("t.csv")] == ["", "query", "database", "both"]
-
-
-@pytest.mark.parametrize(("flags", "queries"), [(("1,0", "0,1", "0,1"), 2), (("1,1",) * 3, 6)])
-def test_fit_scores_the_flagged_queries(make, flags, queries):
-    rows = [f"{label},{label}{i},train,," for label in "abcd" for i in range(3)]
-    rows += [f"{label},{label}{i},validation,{f}" for label in "xy" for i, f in enumerate(flags)]
-    table = "|".join(["label,path,split,is_query,is_gallery", *rows])
-    make(" ".join(row.split(",")[1] for row in rows), {"t.csv": table})
-    fitted = fgblocks.fit(f"{TINY}+avg", "t.csv", pretrained=False, input_size=32)
-    assert fitted.test["photos"] == queries
-
-
-def test_degrees_are_preferred_to_metres_of_two_zones(make):
-    rows = "a,query,708210,5709700,51.5,-0.0001|b,database,291790,5709700,51.5,0.0001"
-    make("a b", {"t.csv": f"path,role,easting,northing,latitude,longitude|{rows}"})
-    model = fgblocks.build_model(f"{TINY}+avg", input_size=32)
-    assert fgblocks.evaluate(model, "t.csv", ranks=[1])["recall@1"] == 100
-
-
-def workbook(name, *rows):
-    book = Workbook()
-    book.active.append(["A sheet of notes"])
-    sheet = book.create_sheet()
-    for row in rows:
-        sheet.append(row)
-    book.save(name)
-    return name
-
-
-def test_every_kind_of_table_may_be_a_workbook(make, monkeypatch):
-    make("a.png b.png", {})
-    header = ["Path", "Label", "x", "y", "width", "height"]
-    data = workbook("t.xlsx", ["Birds"], [], header, ["a.png", 1, 0, 1.5, 2, 3], ["b.png", "2 "])
-    assert facts(read_data(data), "label", "box") == [
-        ("a.png", "1", (0, 1.5, 2, 3)),
-        ("b.png", "2", None),
-    ]
-    kinds = read_taxonomy(
-        workbook("k.xlsx", ["label", "family", "Notes"], [1, "crows", "ok"]), ["1"]
-    )
-    assert kinds == {"levels": ["family"], "kinds": {"1": ["crows"]}}
-    vectors = from_table(workbook("e.xlsx", ["label", "a", "b"], ["crow", 0.5, 2]), ["crow"])
-    assert vectors["crow"].tolist() == [0.5, 2]
-    with pytest.raises(ValueError, match=r"bad\.xlsx, line 3: the label '#N/A'"):
-        read_data(workbook("bad.xlsx", ["path", "label"], ["a.png", 1], ["b.png", "#N/A"]))
-    monkeypatch.setattr(tables, "MAX_BYTES", 8000)
-    with pytest.raises(ValueError, match="unpacked, it is over the limit"):
-        read_data(data)
 
 
 YAML = {"data.yaml": "train: images|names: [crow]"}

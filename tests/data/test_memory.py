@@ -218,3 +218,8 @@ GREY = np.zeros((2, 8, 8), "uint8")
 def test_bad_data_is_named(data, message):
     with pytest.raises(ValueError, match=message):
         read_data(data)
+
+
+def test_a_column_that_is_none_of_ours_is_refused():
+    with pytest.raises(ValueError, match="no column 'class'; choose from"):
+        read_data([{"image": GREY[0], "kind": "crow"}], columns={"class": "kind"})

@@ -8,7 +8,7 @@ import pytest
 from fgblocks.data.reading import gather, read_data
 from fgblocks.files import write_csv
 from fgblocks.tasks.taxonomy import read_taxonomy
-from tests.data.test_layouts import BOXES, CUB, coco, facts, jsonl, workbook
+from tests.data.layouts import BOXES, CUB, coco, facts, jsonl, workbook
 
 
 def voc(*objects, name="stale.jpg", width=8):
@@ -180,6 +180,15 @@ def test_hugging_faces_dev_and_eval(make):
     assert facts(read_data("."), "split") == truth
 
 
+def test_metadata_agrees_with_folders_whose_accents_are_split(make):
+    name = "he\u0301ron"  # as macOS spells it
+    make(
+        f"{name}/a.png crow/b.png",
+        {"metadata.jsonl": jsonl(**{f"{name}/a": name, "crow/b": "crow"})},
+    )
+    assert [e.label for e in read_data(".")] == ["crow", "h\xe9ron"]
+
+
 def test_parquet(make):
     pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
     make("a.png b.png", {})
@@ -250,7 +259,7 @@ def test_rows_on_a_second_sheet_are_not_lost(make):
 
 TWINS = [{"id": 1, "name": "crane"}, {"id": 5, "name": "crane"}]
 YOLO = {"data.yaml": "train: images|names: [crane, crane]"}
-ENTITY = '<!DOCTYPE annotation [<!ENTITY a "crow">]>' + voc("&a;")
+ENTITY = '<!DOCTYPE annotation [<!ENTITY a SYSTEM "name.txt">]>' + voc("&a;")
 
 
 @pytest.mark.parametrize(
@@ -271,7 +280,7 @@ ENTITY = '<!DOCTYPE annotation [<!ENTITY a "crow">]>' + voc("&a;")
         ({"metadata.csv": "file_name,species|a.png,crow"}, "--column label=species"),
         ({"annotations.xml": "<annotations/>"}, "is not Pascal VOC"),
         ({"Annotations/a.xml": "<annotation>"}, r"a\.xml cannot be read as XML"),
-        ({"Annotations/a.xml": ENTITY}, "it declares an entity"),
+        ({"Annotations/a.xml": ENTITY, "Annotations/name.txt": "crow"}, "undefined entity"),
         ({"Annotations/a.xml": " " * 2**23}, "over the limit of 4 MiB"),
         ({"Annotations/a.xml": voc("x").replace(">1<", "><")}, "xmin of object 1: expected a"),
         ({"labels/t.csv": "path,label|a.png,x"}, "give labels/t.csv as the data"),

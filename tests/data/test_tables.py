@@ -2,8 +2,14 @@ import math
 
 import pytest
 
+import fgblocks
+from fgblocks.data import tables
+from fgblocks.data.knowledge import from_table
 from fgblocks.data.positions import position_on_earth
 from fgblocks.data.reading import read_data
+from fgblocks.tasks.taxonomy import read_taxonomy
+from tests.data.layouts import facts, workbook
+from tests.helpers import TINY
 
 
 @pytest.fixture
@@ -117,3 +123,47 @@ def test_degrees_become_metres(read):
     a, b, c, d = (e.position for e in data)
     assert [math.dist(a, b), math.dist(c, d)] == pytest.approx([22.2639, 111.1318], abs=1e-3)
     assert position_on_earth(90, 0) == pytest.approx((0, 0, 6_356_752.314), abs=1e-2)
+
+
+def test_flags_give_roles(make):
+    rows = "x,a,train,,|y,b,validation,True,False|y,c,validation,0,1|y,d,validation,TRUE,1.0"
+    make("a b c d", {"t.csv": f"label,path,split,is_query,is_gallery|{rows}"})
+    assert [e.role for e in read_data("t.csv")] == ["", "query", "database", "both"]
+
+
+@pytest.mark.parametrize(("flags", "queries"), [(("1,0", "0,1", "0,1"), 2), (("1,1",) * 3, 6)])
+def test_fit_scores_the_flagged_queries(make, flags, queries):
+    rows = [f"{label},{label}{i},train,," for label in "abcd" for i in range(3)]
+    rows += [f"{label},{label}{i},validation,{f}" for label in "xy" for i, f in enumerate(flags)]
+    table = "|".join(["label,path,split,is_query,is_gallery", *rows])
+    make(" ".join(row.split(",")[1] for row in rows), {"t.csv": table})
+    fitted = fgblocks.fit(f"{TINY}+avg", "t.csv", pretrained=False, input_size=32)
+    assert fitted.test["photos"] == queries
+
+
+def test_degrees_are_preferred_to_metres_of_two_zones(make):
+    rows = "a,query,708210,5709700,51.5,-0.0001|b,database,291790,5709700,51.5,0.0001"
+    make("a b", {"t.csv": f"path,role,easting,northing,latitude,longitude|{rows}"})
+    model = fgblocks.build_model(f"{TINY}+avg", input_size=32)
+    assert fgblocks.evaluate(model, "t.csv", ranks=[1])["recall@1"] == 100
+
+
+def test_every_kind_of_table_may_be_a_workbook(make, monkeypatch):
+    make("a.png b.png", {})
+    header = ["Path", "Label", "x", "y", "width", "height"]
+    data = workbook("t.xlsx", ["Birds"], [], header, ["a.png", 1, 0, 1.5, 2, 3], ["b.png", "2 "])
+    assert facts(read_data(data), "label", "box") == [
+        ("a.png", "1", (0, 1.5, 2, 3)),
+        ("b.png", "2", None),
+    ]
+    kinds = read_taxonomy(
+        workbook("k.xlsx", ["label", "family", "Notes"], [1, "crows", "ok"]), ["1"]
+    )
+    assert kinds == {"levels": ["family"], "kinds": {"1": ["crows"]}}
+    vectors = from_table(workbook("e.xlsx", ["label", "a", "b"], ["crow", 0.5, 2]), ["crow"])
+    assert vectors["crow"].tolist() == [0.5, 2]
+    with pytest.raises(ValueError, match=r"bad\.xlsx, line 3: the label '#N/A'"):
+        read_data(workbook("bad.xlsx", ["path", "label"], ["a.png", 1], ["b.png", "#N/A"]))
+    monkeypatch.setattr(tables, "MAX_BYTES", 8000)
+    with pytest.raises(ValueError, match="unpacked, it is over the limit"):
+        read_data(data)

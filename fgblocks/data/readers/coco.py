@@ -1,12 +1,11 @@
 """COCO JSON: one file, or a folder with one for each split."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 from ..examples import Example, Examples, clean_name, first_few
 from ..names import split_within
-from ..tables import parse_json, read_text
+from ..tables import parse_json, read_text, to_number
 from .finding import find_photos
 from .source import Source, check_distinct, mentions
 
@@ -114,10 +113,7 @@ def _by_id(file: Path, data: dict[str, Any], part: str, field: str = "name") -> 
 def _box(place: str, bbox: Any) -> tuple[float, ...] | None:
     if bbox in (None, []):
         return None
-    try:
-        box = tuple(map(float, bbox)) if isinstance(bbox, list) else ()
-    except (TypeError, ValueError, OverflowError):
-        box = ()
-    if len(box) != 4 or not all(map(math.isfinite, box)):
-        raise ValueError(f"{place}: bbox must be [x, y, width, height], found {bbox!r:.80}")
-    return box
+    rule = f"{place}: bbox must be [x, y, width, height]"
+    if not isinstance(bbox, list) or len(bbox) != 4:
+        raise ValueError(f"{rule}, found {bbox!r:.80}")
+    return tuple(to_number(rule, str(value)) for value in bbox)

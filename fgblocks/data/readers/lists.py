@@ -15,9 +15,8 @@ from .source import Source, check_distinct, named_by_folders
 
 _PATH = r"(?P<path>[^,;|\t]+\.[A-Za-z]\w{1,3})"
 _LINE = re.compile(rf"{_PATH}(?:\s+(?P<label>.+))?")
-_LABEL_FIRST = re.compile(rf"(?P<label>[^\s,;|/\\]+)\s+{_PATH}")
+_LABEL_FIRST = re.compile(rf"(?P<label>[^\s,;|/\\]+)\s++{_PATH}")
 _NUMBERS = re.compile(r"[-\d.]+(\s+[-\d.]+)+")
-_LONGEST_LINE = 5000
 _CUB_SPLITS = {"1": "train", "0": "test"}
 
 
@@ -71,18 +70,14 @@ def _is_list(source: Source, file: Path) -> bool:
             raise ValueError(f"{file} is empty; to use the folders instead, add --layout folders")
         return False
     is_meant = _split_of(file) if source.folder else source.layout
-    return bool(is_meant or _match(_LINE, lines[0][1]) or _match(_LABEL_FIRST, lines[0][1]))
-
-
-def _match(form: re.Pattern[str], line: str) -> re.Match[str] | None:
-    return form.fullmatch(line) if len(line) < _LONGEST_LINE else None
+    return bool(is_meant or _LINE.fullmatch(lines[0][1]) or _LABEL_FIRST.fullmatch(lines[0][1]))
 
 
 def _rows(source: Source, file: Path, split: str) -> list[Example]:
     lines, names, labels = read_lines(file), [], []
     form = _LABEL_FIRST if _has_labels_first(source, file, [line for _, line in lines]) else _LINE
     for place, line in lines:
-        if not (match := _match(form, line)) or _NUMBERS.fullmatch(match["label"] or ""):
+        if not (match := form.fullmatch(line)) or _NUMBERS.fullmatch(match["label"] or ""):
             raise ValueError(
                 f"{place}: expected a photo's path and one label, found {line!r:.80}; "
                 "if this is no list of photos, name the layout, as in --layout folders"
@@ -95,7 +90,7 @@ def _rows(source: Source, file: Path, split: str) -> list[Example]:
 
 def _has_labels_first(source: Source, file: Path, lines: list[str]) -> bool:
     """Whether lines such as `0 crow/1.jpg` start with a label, not with a folder `0 crow`."""
-    if 2 * sum(bool(_match(_LABEL_FIRST, line)) for line in lines) <= len(lines):
+    if 2 * sum(bool(_LABEL_FIRST.fullmatch(line)) for line in lines) <= len(lines):
         return False
     with suppress(ValueError):
         pairs = zip(find_photos(source, file, lines), lines, strict=True)
@@ -144,12 +139,9 @@ def read_cub(source: Source) -> Examples | None:
             raise ValueError(f"{place}: the id {key} is not in {name}.txt")
         return values[name][key]
 
-    check_distinct(
-        root / "classes.txt", {key: name for key, (_, name) in values["classes"].items()}
-    )
-    paths = find_photos(
-        source, root / "images.txt", [name for _, name in values["images"].values()]
-    )
+    check_distinct(root / "classes.txt", {key: v for key, (_, v) in values["classes"].items()})
+    names = [name for _, name in values["images"].values()]
+    paths = find_photos(source, root / "images.txt", names)
     for (key, (place, _)), path in zip(values["images"].items(), paths, strict=True):
         where, label = look_up("image_class_labels", place, key)
         label = look_up("classes", where, label)[1] if values["classes"] else label
@@ -191,13 +183,8 @@ def read_tiny_imagenet(source: Source) -> Examples | None:
         for folder in split.folders
         for path in folder.all_files()
     ]
-    split, names, labels = "val" if rows else "all", [], []
-    for place, line in read_lines(files[0]):
-        name, *rest = line.split("\t" if "\t" in line else None)
-        if not rest or not (label := clean_name(rest[0])):
-            raise ValueError(f"{place}: expected a photo's name and its class, found {line!r:.80}")
-        names.append(name.strip())
-        labels.append(label)
-    paths = find_photos(source, files[0], names)
-    rows += [Example(path, label, split=split) for path, label in zip(paths, labels, strict=True)]
+    split, lines = "val" if rows else "all", _by_id(files)
+    paths = find_photos(source, files[0], list(lines))
+    for path, (_, label_and_box) in zip(paths, lines.values(), strict=True):
+        rows.append(Example(path, clean_name(label_and_box.split()[0]), split=split))
     return source.listed(rows, "the layout of Tiny ImageNet")

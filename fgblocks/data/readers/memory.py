@@ -22,7 +22,7 @@ from ..examples import Examples
 from ..names import role_named, split_named
 from ..tables import Row, Table
 from .source import Source
-from .tables import COLUMNS, from_table
+from .tables import COLUMNS, from_table, headers_of
 
 log = logging.getLogger("fgblocks")
 
@@ -193,11 +193,10 @@ def _record(data: Any, row: int, columns: Mapping[str, str]) -> Record:
 def _keys(keys: Mapping[Any, Any], columns: Mapping[str, str]) -> dict[str, Any]:
     """Find the key that holds each of our columns, in any letter case."""
     own = {str(key).strip().casefold(): key for key in keys}
-    given = {name: header.strip().casefold() for name, header in columns.items()}
-    taken = {*given.values(), *(("label", "labels") if given.keys() & {"label", "labels"} else ())}
-    wanted = {name: name for name in COLUMNS if name not in taken}
-    wanted["path"] = next((key for key in _PHOTO_KEYS if key in own), "path")
-    return {name: own[header] for name, header in (wanted | given).items() if header in own}
+    headers = headers_of(columns)
+    if "path" not in columns:
+        headers["path"] = next((key for key in _PHOTO_KEYS if key in own), "path")
+    return {name: own[header] for name, header in headers.items() if header in own}
 
 
 def _named(records: list[Record], classes: Sequence[str]) -> list[Record]:

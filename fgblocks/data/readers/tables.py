@@ -17,12 +17,13 @@ from .source import Source, named_by_folders
 
 log = logging.getLogger("fgblocks")
 
+_LABELS = ("label", "labels")
 _BOX = ("x", "y", "width", "height")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _FLAGS = ("is_query", "is_gallery")
 _METRES = ("easting", "northing")
 _DEGREES = ("latitude", "longitude")
-COLUMNS = ("path", "label", "labels", "split", "role", "set", "group", "camera")
+COLUMNS = ("path", *_LABELS, "split", "role", "set", "group", "camera")
 COLUMNS += (*_BOX, *_CORNERS, *_METRES, *_DEGREES, *_FLAGS)  # type: ignore[assignment]
 _PATH_HEADERS = ("file_name", "filename", "image_id", "id")  # as published tables have it
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv")
@@ -56,7 +57,7 @@ def read_metadata(source: Source) -> Examples | None:
         if split_within(file.parent.name)
     ]
     tables = _without_one_hot([read_table(file) for file in files])
-    has_labels = any(t.has("file_name", "label") or t.has("file_name", "labels") for t in tables)
+    has_labels = any(table.has("file_name", name) for table in tables for name in _LABELS)
     if not (tables and (has_labels or source.columns or source.layout)):
         photos = source.folder.all_files() if source.folder and source.needs_truth else ()
         folders = {photo.parent for photo in photos}
@@ -77,8 +78,8 @@ def read_metadata(source: Source) -> Examples | None:
             if row.split == "all" and top not in splits:
                 raise ValueError(f"{files[0]} lists {row.path}, which is in no split's folder")
             rows[index] = replace(row, split=splits[top]) if row.split == "all" else row
-    sorted_rows = [row for row in rows if row.label and _names_a_class(row.path.parent, root)]
-    other = next((row for row in sorted_rows if row.label != row.path.parent.name), None)
+    in_classes = [row for row in rows if row.label and _names_a_class(row.path.parent, root)]
+    other = next((row for row in in_classes if row.label != clean_name(row.path.parent.name)), None)
     if source.folder and other and not source.columns:
         raise ValueError(
             f"{other.path} has the label {other.label!r} in {files[0].name}, but it lies in a "
@@ -95,7 +96,7 @@ def from_table(source: Source, table: Table, columns: Mapping[str, str]) -> Exam
     names = [record["path"].replace("\\", "/") for _, record in records]
     is_search = source.path or source.images  # Paths in memory start from the working folder.
     paths = find_photos(source, table.path, names) if is_search else map(Path, names)
-    column = _label_column(table, records, columns)
+    column = _label_column(table, records)
     if column == "labels" and source.needs_truth:
         _split_at_spaces(table, records)
     labelled = any(record.get(column) for _, record in records)
@@ -129,15 +130,20 @@ def from_table(source: Source, table: Table, columns: Mapping[str, str]) -> Exam
     return Examples(rows, str(table.path), "a table", several_labels=column == "labels")
 
 
-def _label_column(
-    table: Table, records: list[tuple[Row, Record]], columns: Mapping[str, str]
-) -> str:
-    if "label" in columns or not any(record.get("labels") for _, record in records):
-        return "label"
-    if "labels" not in columns and any(record.get("label") for _, record in records):
+def headers_of(columns: Mapping[str, str]) -> dict[str, str]:
+    """Return the header to look for, in lower case, for each of our columns that may have one."""
+    if unknown := [name for name in columns if name not in COLUMNS]:
+        raise ValueError(f"there is no column {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
+    given = {name: header.strip().casefold() for name, header in columns.items()}
+    taken = {*given.values(), *(_LABELS if given.keys() & _LABELS else ())}
+    return {name: name for name in COLUMNS if name not in taken} | given
+
+
+def _label_column(table: Table, records: list[tuple[Row, Record]]) -> str:
+    filled = [name for name in _LABELS if any(record.get(name) for _, record in records)]
+    if len(filled) > 1:
         log.info("%s has both label and labels; --column labels=labels takes those.", table.path)
-        return "label"
-    return "labels"
+    return filled[0] if filled else "label"
 
 
 def _split_at_spaces(table: Table, records: list[tuple[Row, Record]]) -> None:
@@ -178,23 +184,20 @@ def _label(table: Table, row: Row, record: Record, column: str) -> str:
 
 def _records(table: Table, columns: Mapping[str, str]) -> list[tuple[Row, Record]]:
     """Return the rows, with their cells under our names for the columns."""
-    if unknown := [name for name in columns if name not in COLUMNS]:
-        raise ValueError(f"there is no column {unknown[0]!r}; choose from {', '.join(COLUMNS)}")
-    given = {name: header.strip().casefold() for name, header in columns.items()}
-    if "path" not in given and not table.has("path"):
-        has_truth = "label" in given or any(map(table.has, ("label", "labels", "xmin")))
+    headers = {"path": "path"} | headers_of(columns)
+    if "path" not in columns and not table.has("path"):
+        has_truth = "label" in columns or any(map(table.has, (*_LABELS, "xmin")))
         if not (has_truth and (header := next(filter(table.has, _PATH_HEADERS), None))):
             raise ValueError(
                 f"{table.path} needs a header with the columns path, label or others that say what "
                 f"a photo shows; its first row is: {', '.join(table.rows[0].cells[:8])}. "
                 "Name your own headers as in --column path=filename --column label=species"
             )
-        given["path"] = header
-    given = {"path": "path"} | given
-    headers = {name: name for name in COLUMNS if name not in given.values()} | given
+        headers["path"] = header
+    required = dict.fromkeys(headers[name] for name in ("path", *columns))
     records = [
         (row, {name: cells[header] for name, header in headers.items() if header in cells})
-        for row, cells in table.records(*given.values())
+        for row, cells in table.records(*required)
     ]
     if not records:
         raise ValueError(f"{table.path} has a header but no rows")

@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from itertools import takewhile
 from pathlib import Path
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from ..examples import Example, Examples, clean_name
 from ..names import names_no_class, split_within
@@ -36,10 +35,9 @@ def read(source: Source) -> Examples | None:
         if not own and not lists and any(split for _, split in by_folder):
             raise ValueError(f"{files[0]} is in no split's folder, though other annotations are")
         notes = list(map(_parse, files))
-        for file, note, path in zip(
-            files, notes, _photos(source, folder, own, files, notes), strict=True
-        ):
-            name = file.relative_to(folder).with_suffix("").as_posix()
+        names = [file.relative_to(folder).with_suffix("").as_posix() for file in files]
+        paths = _photos(source, folder / "*.xml", own, names, notes)
+        for file, note, name, path in zip(files, notes, names, paths, strict=True):
             splits = listed[name] or listed[path.name] if lists else [own or "all"]
             if not (boxes := _boxes(file, note)):
                 source.skipped.add(path, "with no box", f"it has no box in {file}")
@@ -75,31 +73,24 @@ def _is_no_class(name: str) -> bool:
 
 
 def _photos(
-    source: Source, folder: Path, split: str, files: list[Path], notes: list[Element]
+    source: Source, files: Path, split: str, names: list[str], notes: list[Element]
 ) -> list[Path]:
     """Find the photos by the files' own names or else by `filename`, which is often out of date."""
-    names = [file.relative_to(folder).with_suffix("").as_posix() for file in files]
     try:
-        return find_photos(source, folder / "*.xml", names, split)
+        return find_photos(source, files, names, split)
     except ValueError:
         if not all(stated := [note.findtext("filename", "").strip() for note in notes]):
             raise
-    return find_photos(source, folder / "*.xml", stated, split)
+    return find_photos(source, files, stated, split)
 
 
 def _parse(file: Path) -> Element:
-    def refuse(*_: object) -> None:
-        raise ValueError("it declares an entity")
-
     check_size(file, MAX_XML_BYTES)
-    tree, parser = TreeBuilder(), expat.ParserCreate()
-    parser.StartElementHandler, parser.EndElementHandler = tree.start, tree.end
-    parser.CharacterDataHandler, parser.EntityDeclHandler = tree.data, refuse
     try:
-        parser.Parse(file.read_bytes(), True)
-    except (expat.ExpatError, ValueError, LookupError) as error:
+        note = fromstring(file.read_bytes())
+    except (ParseError, ValueError, LookupError) as error:
         raise ValueError(f"{file} cannot be read as XML: {error}") from None
-    if (note := tree.close()).tag != "annotation":
+    if note.tag != "annotation":
         raise ValueError(
             f"{file} is not Pascal VOC, which starts with <annotation>, not <{note.tag}>; "
             "--layout names another layout"
