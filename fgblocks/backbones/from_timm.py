@@ -38,40 +38,30 @@ class TimmSource(Source):
             request.warn_if_untrained()
         else:
             cfg, architecture = _registered_config(name), split_model_name_tag(name)[0]
-        tagged = f"{architecture}.{cfg.get('tag')}"
-        self.name = tagged if tagged in get_arch_pretrained_cfgs(architecture) else architecture
+        tagged, tags = f"{architecture}.{cfg.get('tag')}", get_arch_pretrained_cfgs(architecture)
+        self.name = tagged if tagged in tags else architecture
         self.file = cfg.get("hf_hub_filename")
         # timm reads the weights that it publishes itself, some of which lack a final norm.
-        published = get_arch_pretrained_cfgs(architecture).get(tagged, PretrainedCfg()).hf_hub_id
-        self.place = place if colon and name != f"hf-hub:{published}" else None
-        if request.saved is None and "act_layer" not in self.options:
-            self._choose_activation()
+        published = tags.get(tagged, PretrainedCfg())
+        self.place = place if colon and name != f"hf-hub:{published.hf_hub_id}" else None
+        # timm builds some CLIP towers with GELU, so weights from elsewhere may have had either.
+        needs_quick_gelu = "QuickGELU" in str(published.notes) and "quickgelu" not in architecture
+        if needs_quick_gelu and request.saved is None and "act_layer" not in self.options:
+            if self.place or request.state is not None:
+                raise BackboneError(
+                    f"the weights of {self.name} were trained with QuickGELU, but timm fine-tunes "
+                    "them with GELU. Add the option act_layer=quick_gelu for the original weights, "
+                    "or act_layer=gelu for such a fine-tuned copy."
+                )
+            self.options["act_layer"] = "quick_gelu"
         self.fixed_size = cfg.get("fixed_input_size", False)
         self.data_config = data_config_of(cfg)
         if isinstance(size := self.options.get("img_size"), int | list):
             self.data_config["input_size"] = (3, *(size if isinstance(size, list) else [size] * 2))
 
-    def _choose_activation(self) -> None:
-        """Use QuickGELU where timm notes that the tag's weights were trained with it.
-
-        timm builds those CLIP towers with GELU, so weights from elsewhere may have had either.
-        """
-        architecture = split_model_name_tag(self.name)[0]
-        notes = get_arch_pretrained_cfgs(architecture).get(self.name, PretrainedCfg()).notes
-        if "QuickGELU" not in str(notes) or "quickgelu" in architecture:
-            return
-        if self.place or self.request.state is not None:
-            raise BackboneError(
-                f"the weights of {self.name} were trained with QuickGELU, but timm fine-tunes them "
-                "with GELU. Add the option act_layer=quick_gelu for the original weights, or "
-                "act_layer=gelu for such a fine-tuned copy."
-            )
-        self.options["act_layer"] = "quick_gelu"
-
     def candidates(self, size: HeightWidth) -> list[dict[str, Any]]:
-        own_size = tuple(self.data_config["input_size"][1:])
         sized = {**self.options, "img_size": size[0] if size[0] == size[1] else list(size)}
-        if "img_size" in self.request.options or size == own_size:
+        if "img_size" in self.request.options or size == self.own_size:
             return [self.options]
         # Some networks are bound to a size without saying so, and some say so needlessly.
         return [sized, self.options] if self.fixed_size else [self.options, sized]

@@ -70,8 +70,7 @@ class BackboneLoader:
 
     def default_size(self) -> HeightWidth:
         """Return the first backbone's own (H, W)."""
-        height, width = self._first_data_config()["input_size"][-2:]
-        return height, width
+        return next(iter(self._sources.values())).own_size
 
     def build(
         self, term: Term, flow: Flow, first_channel: int = 0
@@ -83,7 +82,7 @@ class BackboneLoader:
             plan, options = _plan(source, stage, channels, (height, width))
         if odd := [key for key, value in options.items() if not expressible(value)]:
             raise term.error(f"backbone {term.name} needs {odd[0]!r}, which no spec can hold")
-        backbone = Backbone(source.name, plan, source.is_random)
+        backbone = Backbone(plan)
         self._share_statistics(backbone, range(first_channel, first_channel + channels), source)
         resolved = Term(source.name, (), options if stage is None else {"stage": stage, **options})
         return backbone, resolved, tuple(plan.map.shape[1:])
@@ -92,15 +91,13 @@ class BackboneLoader:
         """timm's data config for the model's images (C, H, W), once its backbones are built."""
         pairs = [self._statistics.get(channel, (0.0, 1.0)) for channel in range(shape[0])]
         mean, std = map(list, zip(*pairs, strict=True))
-        return {**self._first_data_config(), "input_size": list(shape), "mean": mean, "std": std}
+        first = next(iter(self._sources.values()))
+        return {**first.data_config, "input_size": list(shape), "mean": mean, "std": std}
 
     @property
     def saved_configs(self) -> dict[str, Any]:
         """The libraries' configs that a saved model needs to rebuild its backbones offline."""
         return {s.name: s.saved_config for s in self._sources.values() if s.saved_config}
-
-    def _first_data_config(self) -> dict[str, Any]:
-        return next(iter(self._sources.values())).data_config
 
     def _share_statistics(self, backbone: Backbone, channels: range, source: Source) -> None:
         """Let a channel's first backbone set its mean and deviation, and later ones convert."""
@@ -188,13 +185,9 @@ def _plan(
             raise
         except Exception as error:  # A network can fail in any way on options that do not suit it.
             failures.append(error)
-    raise _explained(source, failures[0], in_chans, size) from failures[0]
-
-
-def _explained(source: Source, error: Exception, in_chans: int, size: HeightWidth) -> BackboneError:
-    own = tuple(source.data_config["input_size"][1:])
+    own, first = source.own_size, failures[0]
     asked = [f"input_size={size}"] * (size != own) + [f"in_chans={in_chans}"] * (in_chans != 3)
     asked += [f"{key}={value!r}" for key, value in source.options.items() if key != "img_size"]
     message = f"it fails with {', '.join(asked)}" if asked else "it fails"
     hint = f" Its own size is input_size={own}." if size != own else ""
-    return BackboneError(f"{message}: {str(error) or type(error).__name__}.{hint}")
+    raise BackboneError(f"{message}: {str(first) or type(first).__name__}.{hint}") from first

@@ -54,6 +54,10 @@ class Source:
         self.request, self.name, self.options = request, request.name, dict(request.options)
         self.is_random = not request.brings_weights
 
+    @property
+    def own_size(self) -> HeightWidth:
+        return tuple(self.data_config["input_size"][-2:])
+
     def candidates(self, size: HeightWidth) -> list[dict[str, Any]]:
         """Return the options to try for images of `size`, best first."""
         return [self.options]

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+Read = Callable[[Any, Tensor], Any]  # runs a network on images
 
 
 @contextmanager
@@ -27,17 +29,7 @@ def dry_run(module: nn.Module, seed: int = 0) -> Iterator[None]:
                 m.training = training
 
 
-@dataclass
-class Trace:
-    output: Any = None  # a tensor, a dict of them, or None for anything else
-    live: set[int] = field(default_factory=set)  # ids of the parameters behind `output`
-    calls: Counter[str] = field(default_factory=Counter)  # by module path, in order of first call
-    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in order of first return
-    watched: list["Watched"] = field(default_factory=list)
-
-
-@dataclass
-class Watched:
+class Watched(NamedTuple):
     """One call of the watched module."""
 
     input: Tensor | None
@@ -46,9 +38,16 @@ class Watched:
     started_so_far: int
 
 
-def trace(
-    net: nn.Module, read: Callable[[Any, Tensor], Any], shape: tuple[int, ...], watch: str = ""
-) -> Trace:
+@dataclass
+class Trace:
+    output: Any = None  # a tensor, a dict of them, or None for anything else
+    live: set[int] = field(default_factory=set)  # ids of the parameters behind `output`
+    calls: Counter[str] = field(default_factory=Counter)  # by module path, in order of first call
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in order of first return
+    watched: list[Watched] = field(default_factory=list)
+
+
+def trace(net: nn.Module, read: Read, shape: tuple[int, ...], watch: str = "") -> Trace:
     """Run `read(net, image)` on one fixed random image of `shape`."""
     result = Trace()
 
@@ -74,24 +73,19 @@ def trace(
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda t: t))
         # Drawn where the seed holds: a GPU would give each run another image.
         output = read(net, torch.randn(1, *shape, device="cpu").to(torch.get_default_device()))
-    if isinstance(output, dict):
-        result.live = _parameters_behind(*output.values())
-        result.output = {key: _copy(value) for key, value in output.items()}
-    else:
-        result.live, result.output = _parameters_behind(output), _copy(output)
+    result.live, result.output = _parameters_behind(output), _copy(output)
     return result
 
 
-def attempt(
-    net: nn.Module, read: Callable[[Any, Tensor], Any], shape: tuple[int, ...]
-) -> Trace | None:
-    """Trace the network, or return None if it fails."""
+def attempt(net: nn.Module, read: Read, shape: tuple[int, ...], gives: Any = None) -> Trace | None:
+    """Trace the network. Return None if it fails, or if its output is not what it should give."""
     try:
-        return trace(net, read, shape)
+        run = trace(net, read, shape)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # An altered network can fail in any way, and all mean the same.
         return None
+    return run if gives is None or same(run.output, gives) else None
 
 
 def same(a: Any, b: Any) -> bool:
@@ -111,19 +105,19 @@ def first_tensor(value: object) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
-def _copy(value: object) -> Tensor | None:
+def _copy(value: object) -> Any:
+    if isinstance(value, dict):
+        return {key: _copy(inner) for key, inner in value.items()}
     # Cloned, since a later in-place activation would change it.
     return value.detach().clone() if isinstance(value, Tensor) else None
 
 
-def _parameters_behind(*outputs: object) -> set[int]:
-    found, seen = set(), set()
-    nodes = [getattr(output, "grad_fn", None) for output in outputs]
+def _parameters_behind(output: object) -> set[int]:
+    outputs, seen = output.values() if isinstance(output, dict) else [output], set()
+    nodes = [getattr(one, "grad_fn", None) for one in outputs]
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if hasattr(node, "variable"):
-                found.add(id(node.variable))
             nodes.extend(parent for parent, _ in node.next_functions)
-    return found
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -55,17 +55,15 @@ class _Trunk(nn.Module):
         self.model_type, self.file_keys = model.config.model_type, file_keys(model)
         for name, child in model.named_children():
             self.add_module(name, child)
-
-    def layer_list(self) -> str:
-        """Return the path of the list whose members are the stages."""
-        return next(path for path, m in self.named_modules() if isinstance(m, nn.ModuleList))
+        # The list whose members are the stages.
+        self.layer_path = next(p for p, m in self.named_modules() if isinstance(m, nn.ModuleList))
 
     def stages(self) -> list[str]:
-        path = self.layer_list()
-        return [f"{path}.{name}" for name, _ in self.get_submodule(path).named_children()]
+        layers = self.get_submodule(self.layer_path).named_children()
+        return [f"{self.layer_path}.{name}" for name, _ in layers]
 
     def group_matcher(self, coarse: bool = False) -> Any:
-        blocks = [(rf"^{self.layer_list()}\.(\d+)", None), (_AFTER_LAYERS, (99999,))]
+        blocks = [(rf"^{self.layer_path}\.(\d+)", None), (_AFTER_LAYERS, (99999,))]
         return {"stem": r"^embed|^pre_", "blocks": blocks}
 
     def to_file(self, state: State) -> State:
@@ -102,7 +100,6 @@ class TokenTrunk(_Trunk):
         self.patch = _pair(model.config.patch_size)
         self.prefix_tokens = 1 + getattr(model.config, "num_register_tokens", 0)
         self.with_patch_mean = with_patch_mean
-        self.layer_path = self.layer_list()
 
     def forward_features(self, x: Tensor) -> Tensor:
         return self.layernorm(self.encode(self.embeddings(x, **self.resizing(x))))

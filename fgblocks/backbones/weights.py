@@ -27,7 +27,6 @@ from .source import BackboneError, Request
 
 log = logging.getLogger("fgblocks")
 
-
 State = dict[str, Tensor]
 Loaded = TypeVar("Loaded")
 
@@ -60,27 +59,23 @@ def read_state(source: str | PathLike[str]) -> dict[str, Any]:
     path = _download(name) if name.startswith(_HUB) else Path(source)
     if not path.is_file():
         raise FileNotFoundError(f"{name} is no file; pass a state dict's file")
-    content, containers = _load(path, name), list[str]()
-    while isinstance(content, Mapping) and len(containers) < _MAX_NESTING:
-        key = next((k for k in _CONTAINERS if _holds(content.get(k), Tensor, Mapping)), None)
-        if key is None:
-            break
-        content = content[key]
-        containers.append(key)
+    content = _load(path, name)
     if not _holds(content, Tensor, Mapping):
         raise ValueError(f"{name} has an unknown layout: it holds no state dict")
-    if containers:
-        log.info("Reading the weights under %r in %s.", ".".join(containers), name)
+    for _ in range(_MAX_NESTING):
+        if key := next((k for k in _CONTAINERS if _holds(content.get(k), Tensor, Mapping)), None):
+            log.info("Reading the weights under %r in %s.", key, name)
+            content = content[key]
     flat: dict[Any, Any] = {}
     for key, value in content.items():
         flat |= {f"{key}.{k}": value[k] for k in value} if _holds(value, Tensor) else {key: value}
-    state = {unwrapped(str(key)): value for key, value in flat.items()}
+    state = {_unwrapped(str(key)): value for key, value in flat.items()}
     if len(state) < len(flat):
         raise ValueError(f"{name} has keys both with and without 'module.'; save one set alone")
     return state
 
 
-def unwrapped(key: str) -> str:
+def _unwrapped(key: str) -> str:
     """Remove the names that DataParallel, DDP and torch.compile insert into a key."""
     return re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key)
 
@@ -163,8 +158,8 @@ def checkpoint_state(request: Request, place: Place, file: str | None = None) ->
 
 
 def _any_weights_file(place: Place) -> Path:
-    files = sorted(place.iterdir()) if isinstance(place, Path) else []
-    found = [file for suffix in _SUFFIXES for file in files if file.suffix == suffix]
+    files = place.iterdir() if isinstance(place, Path) else []
+    found = sorted(file for file in files if file.suffix in _SUFFIXES)
     if not found:
         raise FileNotFoundError(f"{place} has no {_USUAL_FILES[0]}, nor other weights")
     if len(found) > 1:
@@ -189,7 +184,7 @@ def load_part(
     A part is the tensors under a prefix, such as `backbone.`. `load` raises if one does not fit.
     """
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-    names = {unwrapped(key): key for key in keys}
+    names = {_unwrapped(key): key for key in keys}
 
     def part(prefix: str) -> State:
         inner = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
@@ -228,13 +223,12 @@ def shared_prefix(keys: Iterable[str]) -> str:
 def load_weights(net: nn.Module, state: Mapping[str, Any], spare: tuple[str, ...] = ()) -> None:
     """Load all of `net`, except for keys that start with one of `spare`, such as a classifier."""
     own = {key: value for key, value in net.state_dict().items() if not key.startswith(spare)}
+    first = next((f"{p}.weight" for p, m in net.named_modules() if isinstance(m, nn.Conv2d)), "")
 
     def load(part: State) -> None:
         part = {key: value for key, value in part.items() if not key.startswith(spare)}
-        if first := _first_convolution(net):
-            key = f"{first[0]}.weight"
-            if key in part and part[key].ndim == 4 and part[key].shape[1] == 3:
-                part[key] = _adapted(part[key], first[1].in_channels)
+        if first in own and first in part and part[first].shape[1:2] == (3,):
+            part[first] = _adapted(part[first], own[first].shape[1])
         reshaped = [key for key in own if key in part and part[key].shape != own[key].shape]
         check_fit(own.keys() - part.keys(), part.keys() - own.keys(), reshaped)
         net.load_state_dict(part, strict=False)
@@ -262,15 +256,10 @@ def check_fit(missing: Iterable[str], unexpected: Iterable[str], reshaped: Itera
         )
 
 
-def _first_convolution(net: nn.Module) -> tuple[str, nn.Conv2d] | None:
-    return next(((p, m) for p, m in net.named_modules() if isinstance(m, nn.Conv2d)), None)
-
-
 def adapt_channels(net: nn.Module, in_chans: int) -> None:
     """Make a network for RGB take `in_chans` channels, by timm's rule."""
-    first = _first_convolution(net)
-    if first and first[1].in_channels == 3 != in_chans:
-        conv = first[1]
+    conv = next((module for module in net.modules() if isinstance(module, nn.Conv2d)), None)
+    if conv and conv.in_channels == 3 != in_chans:
         conv.weight = nn.Parameter(_adapted(conv.weight, in_chans))
         conv.in_channels = in_chans
 

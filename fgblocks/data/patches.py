@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, normalize, pad
 
-from ..backbones.readout import OwnMap, TappedReadout, tokens_to_map
+from ..backbones.readout import read_map, tokens_to_map
 from ..graph.chain import is_backbone
 from ..graph.step import MAP
 from ..ops.nearest import finite_lengths
@@ -76,9 +76,9 @@ def _maps(inputs: Inputs, rows: Sequence[int]) -> Iterator[tuple[int, Tensor, Te
     step = next((step for _, step in model.named_steps() if is_backbone(step)), None)
     if step is None or model.config.input_kind != "image":
         raise ValueError(f"local features need a backbone on single photos, unlike {model.spec!r}")
-    if isinstance(step.module.readout, TappedReadout):
+    if step.module.readout.readers:
         # A head that reads only taps still has the network run up to some last map.
-        step.module.readout.readers.setdefault(MAP, OwnMap())
+        step.module.readout.readers.setdefault(MAP, read_map)
     own: list[Tensor] = []
 
     def keep(_: Any, arguments: Any, output: Any) -> None:

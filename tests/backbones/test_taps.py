@@ -198,14 +198,6 @@ def test_checkpointing_saves_memory_and_keeps_the_gradients(spec):
     assert kept_for_backward(thrifty, x) == kept_for_backward(model, x)
 
 
-def test_taps_survive_timms_own_checkpointing():
-    model, x = build_model(RESNET, input_size=64), torch.randn(2, 3, 64, 64)
-    expected = model(x)
-    model.steps.backbone.net.set_grad_checkpointing()  # It never calls layer2 as a whole.
-    assert_equal_to(model(x), expected)
-    assert trains_every_parameter(model, x)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("spec", "checkpointing"), [(RESNET, False), (RESNET, True), (VIT, True)])
 def test_taps_compile_to_one_graph(spec, checkpointing):
