@@ -6,7 +6,7 @@ from torch import nn
 
 from ..blocks.tree import BinaryNeuralTree
 from ..spec.contract import Context, block
-from ..spec.parser import value_text
+from ..spec.parser import Term, unparse
 from ._options import block_of, options_of
 
 tree = block_of(BinaryNeuralTree, takes="map", gives="scores")
@@ -16,5 +16,4 @@ tree = block_of(BinaryNeuralTree, takes="map", gives="scores")
 @options_of(BinaryNeuralTree, "height", "width")
 def acnet(ctx: Context, **options: Any) -> nn.Module:
     """ACNet: a binary tree of attention branches. It is a preset for tree(height=3)."""
-    listed = ",".join(f"{name}={value_text(value)}" for name, value in options.items())
-    return ctx.build(f"fgblocks:tree({listed})")
+    return ctx.build(unparse((Term("fgblocks:tree", (), options),)))

@@ -117,20 +117,11 @@ def _run(step: Step, module: Any, x: Features, mask: Tensor | None, record: Pass
     if step.takes.kind == "set" and x.ndim == 4:
         x = map_to_set(x)
     record.mask = mask if step.gives.kind == "set" else None
-    if record.path in record.carried:
-        return _add_chunk(step, x, mask, record)
+    if record.path in record.carried:  # A pool by chunks gives its output for all of them so far.
+        sums, earlier = step.module.accumulate(x, mask), record.carried[record.path]
+        record.carried[record.path] = sums = sums if earlier is None else earlier + sums
+        return step.module.finish(sums)
     options: dict[str, Any] = {} if mask is None else {"mask": mask}
     if step.has_aux and record.path in record.watched:
         options["record"] = record
     return module(x, **options)
-
-
-def _add_chunk(step: Step, x: Tensor, mask: Tensor | None, record: Pass) -> Tensor:
-    """Add a chunk to a pool's sums, and return its output for all chunks so far."""
-    sums, earlier = step.module.accumulate(x, mask), record.carried[record.path]
-    if earlier is not None:
-        if len(sums) != len(earlier):
-            raise ValueError("every chunk must have the same batch size")
-        sums = earlier + sums
-    record.carried[record.path] = sums
-    return step.module.finish(sums)

@@ -31,6 +31,8 @@ def pool_chunks(steps: Chain, run: Callable[..., Tensor], chunks: Iterable[Chunk
     output = None
     for chunk in chunks:
         x, mask = (chunk, None) if isinstance(chunk, Tensor) else chunk
+        if output is not None and len(x) != len(output):
+            raise ValueError("every chunk must have the same batch size")
         output = run(x, mask, record=record)
     if output is None:
         raise ValueError("forward_chunks needs at least one chunk")

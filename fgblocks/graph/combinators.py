@@ -169,9 +169,6 @@ class Merge(Container):
                 record.mask = torch.cat(valid, 1)
         return torch.cat(outputs, 1)
 
-    def extra_repr(self) -> str:
-        return self.name
-
 
 class Channels(Chain):
     """A chain that sees only the channels `start:stop` of images or maps."""
@@ -239,8 +236,6 @@ class Changes(Each):
                 return y[:, 1:] - y[:, :-1], None
             mask = y.new_ones(y.shape[:2], dtype=torch.bool)
         if by_chunks and (earlier := record.carried[record.path]) is not None:
-            if len(y) != len(earlier[0]):
-                raise ValueError("every chunk must have the same batch size")
             y, mask = torch.cat([earlier[0], y], 1), torch.cat([earlier[1], mask], 1)
         # Pools take an empty set as one masked member. An exported graph may get one frame later.
         if y.shape[1] == 1 or torch.compiler.is_exporting():

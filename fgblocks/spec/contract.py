@@ -54,17 +54,14 @@ class Context:
         shape: The input's shape without the batch. H, W and N may differ when the model runs.
         dim: The input's width: C of a map, D of a set or a vector.
         num_classes: The model's number of classes, if it has one.
+        build: Builds a spec of blocks on this block's input.
     """
 
     kind: str
     shape: tuple[int, ...]
     dim: int
     num_classes: int | None
-    _build: Callable[[str], "nn.Module"] = field(repr=False)
-
-    def build(self, spec: str) -> "nn.Module":
-        """Build a chain of blocks on this block's input."""
-        return self._build(spec)
+    build: Callable[[str], "nn.Module"] = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -43,58 +43,45 @@ def bind(factory: Callable[..., Any], term: Term) -> dict[str, Any]:
                 raise term.error(f"{term.name} needs the option {key!r}: {term.name}({key}=...)")
             bound[key] = parameter.default
             continue
-        value, hint = term.options[key], hints.get(key, Any)
         try:
-            bound[key] = _convert(value, hint)
-        except TypeError:
-            message = f"{key} of {term.name} must be {describe(hint)}, got {value_text(value)}"
+            bound[key] = _convert(term.options[key], hints.get(key))
+        except TypeError as wanted:
+            message = f"{key} of {term.name} must be {wanted}, got {value_text(term.options[key])}"
             raise term.error(message, key) from None
     return bound
 
 
-def describe(hint: Any) -> str:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin is Annotated:
-        limits = [f" from {r[0]} to {r[-1]}" for r in arguments[1:] if isinstance(r, range)]
-        return describe(arguments[0]) + "".join(limits)
-    if origin in (Union, types.UnionType):
-        return " or ".join(map(describe, arguments))
-    if origin is Literal:
-        return "one of " + ", ".join(map(value_text, arguments))
-    if (origin or hint) in (list, tuple, Sequence):
-        count = f" of {len(arguments)}" if origin is tuple and ... not in arguments else ""
-        return f"a list{count} in brackets" + (
-            f", each {describe(arguments[0])}" if arguments else ""
-        )
-    return _NAMES.get(hint, "any value")
-
-
 def _convert(value: Any, hint: Any) -> Any:
-    """Convert `value` to `hint`, or raise TypeError. A `range` in `Annotated` sets bounds."""
+    """Convert `value` to `hint`, or raise a TypeError that says what it should be."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
         value = _convert(value, arguments[0])
-        if any(isinstance(r, range) and value not in r for r in arguments[1:]):
-            raise TypeError
+        for bounds in arguments[1:]:
+            if isinstance(bounds, range) and value not in bounds:
+                raise TypeError(f"an integer from {bounds[0]} to {bounds[-1]}")
     elif origin in (Union, types.UnionType):
+        wanted = []
         for choice in arguments:
             try:
                 return _convert(value, choice)
-            except TypeError:
-                continue
-        raise TypeError
+            except TypeError as error:
+                wanted.append(str(error))
+        raise TypeError(" or ".join(wanted))
     elif origin is Literal:
         if not any(type(value) is type(choice) and value == choice for choice in arguments):
-            raise TypeError
+            raise TypeError("one of " + ", ".join(map(value_text, arguments)))
     elif (origin or hint) in (list, tuple, Sequence):
-        fixed = origin is tuple and ... not in arguments
+        fixed, item = origin is tuple and ... not in arguments, arguments[0] if arguments else Any
         if not isinstance(value, list) or (fixed and len(value) != len(arguments)):
-            raise TypeError
-        hints = arguments if fixed else (arguments[:1] or (Any,)) * len(value)
-        items = list(map(_convert, value, hints))
+            count = f" of {len(arguments)}" if fixed else ""
+            raise TypeError(f"a list{count} in brackets, each {_NAMES.get(item, 'a value')}")
+        try:
+            items = list(map(_convert, value, arguments if fixed else [item] * len(value)))
+        except TypeError as error:
+            raise TypeError(f"a list, each {error}") from None
         return items if (origin or hint) is list else tuple(items)
     elif hint is float and type(value) is int:
         return float(value)
     elif hint in _NAMES and type(value) is not hint:
-        raise TypeError
+        raise TypeError(_NAMES[hint])
     return value

@@ -22,7 +22,7 @@ _NAME = re.compile(r"""[A-Za-z0-9_.-]+:[^\s\x00-\x1f+(),=\[\]"']+|""" + _WORD.pa
 _KEY = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)[ \t\r\n]*=")
 _NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?(?![A-Za-z0-9_.:/@-])")
 _QUOTED = re.compile(r'"([^"\x00-\x1f]*)"')
-_SPACE = re.compile(r"[ \t\r\n]*")
+_SPACE = " \t\r\n"
 _QUOTING = (
     ". Put a path or other text between double quotes. In cmd.exe, those around the whole spec "
     "must be double too."
@@ -95,13 +95,12 @@ class _Parser:
     """Recursive descent. `at` always rests on a character that is not a space."""
 
     def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
-        self.match(_SPACE)
+        self.text, self.at = text, len(text) - len(text.lstrip(_SPACE))
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         """Consume `pattern` and the spaces after it, if it comes next."""
         if found := pattern.match(self.text, self.at):
-            self.at = len(self.text) - len(self.text[found.end() :].lstrip(" \t\r\n"))
+            self.at = len(self.text) - len(self.text[found.end() :].lstrip(_SPACE))
         return found
 
     def take(self, punctuation: str) -> bool:
@@ -125,14 +124,8 @@ class _Parser:
 
     def term(self, depth: int) -> Term:
         places = {"": self.at}
-        if quoted := self.match(_QUOTED):
-            name = quoted[1]
-        elif word := self.match(_NAME):
-            name = word[0]
-        else:
+        if not (name := self.match(_QUOTED) or self.match(_NAME)):
             self.fail("a name")
-        if not name:
-            raise error_at(self.text, places[""], "a name cannot be empty")
         chains: list[Terms] = []
         options: dict[str, Any] = {}
         more = opened = self.take("(")
@@ -149,7 +142,7 @@ class _Parser:
             more = self.take(",")
         if opened and not self.take(")"):
             self.fail("',' or ')'")
-        return Term(name, tuple(chains), options, self.text, places)
+        return Term(name[0].strip('"'), tuple(chains), options, self.text, places)
 
     def value(self, depth: int) -> Any:
         self.check_depth(depth)
