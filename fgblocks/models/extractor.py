@@ -1,10 +1,15 @@
-"""A frozen backbone apart from its heads, so that one pass can serve many of them."""
+"""Split a model into a frozen part, whose features can be stored, and the rest, which reads them.
+
+The frozen part is the backbone, so that one pass serves many heads, or else the backbone's first
+blocks, so that an epoch runs only the later ones.
+"""
 
 import copy
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backbones.loading import BackboneLoader
+from ..backbones.trace import dry_run
 from ..catalog.taps import Tap
 from ..graph.chain import Chain, Features, features_read, is_backbone, steps_of, walk
 from ..graph.combinators import Channels
@@ -24,7 +30,7 @@ from .model import Model
 
 
 class Feature(NamedTuple):
-    """What a head reads: the backbone's own "map", or a "tap", "cls" or "pooled"."""
+    """What a head reads: the backbone's own "map", a "tap", "cls", "pooled" or a "block"."""
 
     kind: str
     stage: int | str | None = None
@@ -41,6 +47,8 @@ class Extractor:
     model: Model  # of the backbone alone
     keys: dict[Feature, str]  # in what the backbone gives
     shapes: dict[Feature, tuple[int, ...]]
+    # If only the first blocks are frozen: the shape that each gives, by its path.
+    blocks: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Model) -> "Extractor | None":
@@ -54,18 +62,42 @@ class Extractor:
         keys = {feature: key for key, feature in wanted.items()}
         return cls(alone, keys, {feature: shapes[key] for feature, key in keys.items()})
 
+    @classmethod
+    def before(cls, model: Model, last_blocks: int) -> "Extractor":
+        """Share all of the backbone but its `last_blocks`. The features are blocks' outputs."""
+        if not (whole := cls.of(model)):
+            raise ValueError(f"--cache needs a model with one backbone, unlike {model.spec!r}")
+        backbone = whole.step.module
+        if not (paths := backbone.block_paths[:-last_blocks]):
+            raise ValueError(
+                f"--cache stores the frozen blocks, but --unfreeze {last_blocks} leaves none of "
+                f"the {len(backbone.block_paths)} in {backbone.name}"
+            )
+        device = next(backbone.parameters()).device
+        with dry_run(backbone), torch.enable_grad():
+            x = torch.zeros(2, *whole.model.config.input_shape, device=device, requires_grad=True)
+            outputs = _block_outputs(backbone, paths, x)
+            read = _blocks_read(backbone, outputs, x)
+        if not read:
+            raise ValueError(
+                f"{model.spec!r} needs more than the outputs of its frozen blocks, so they cannot "
+                "be stored; train it without --cache"
+            )
+        blocks = {path: tuple(output.shape[1:]) for path, output in outputs.items()}
+        keys = {Feature("block", path): path for path in read}
+        return cls(whole.model, keys, {f: blocks[path] for f, path in keys.items()}, blocks)
+
     @property
     def step(self) -> Step:
         return steps_of(self.model.steps)[0]
 
     def __call__(self, x: Tensor) -> dict[Feature, Tensor]:
         """Return each feature as float32 rows. Maps lie channels last, as a pool reads them."""
-        named = self.outputs(x)
+        if self.blocks:
+            named = _block_outputs(self.step.module, self.keys.values(), x)
+        else:
+            named = _by_key(self.model(x))
         return {f: named[key].movedim(1, -1).flatten(1).float() for f, key in self.keys.items()}
-
-    def outputs(self, x: Tensor) -> dict[str, Tensor]:
-        given = self.model(x)
-        return given if isinstance(given, dict) else {MAP: given}
 
     def serves(self, model: Model) -> bool:
         """Whether it gives all that `model` reads, from the same network and weights."""
@@ -81,13 +113,18 @@ class Extractor:
         )
 
     def head_of(self, model: Model) -> Model:
-        """Return `model` with its backbones replaced by steps that unpack stored features.
+        """Return `model` with its frozen part replaced by steps that unpack stored features.
 
         It shares the blocks of `model`, so fitting or training it changes them.
         """
         if not (streams := streams_of(model)):
             return model
-        stand_ins = self.stand_ins(streams)
+        if self.blocks:
+            stand_ins: list[Unpack] = [LastBlocks(self, streams[0][0].module)]
+        else:
+            wanted = [features_wanted(stream, _cut(self.step)) for stream in streams]
+            packed = {feature: self.shapes[feature] for own in wanted for feature in own.values()}
+            stand_ins = [Unpack(packed, own) for own in wanted]
         width = sum(map(prod, stand_ins[0].packed.values()))
         shared = [*model.parameters(), *model.buffers(), *(s.module for _, s in model.blocks())]
         memo: dict[int, Any] = {id(part): part for part in shared}
@@ -97,12 +134,6 @@ class Extractor:
         kind = "set" if model.config.input_kind == "images" else "vector"
         config = replace(model.config, input_kind=kind, input_shape=[width])
         return Model(copy.deepcopy(model.steps, memo), config)
-
-    def stand_ins(self, streams: list[Stream]) -> list["Unpack"]:
-        """Return a module to take the place of each stream's backbone."""
-        wanted = [features_wanted(stream, _cut(self.step)) for stream in streams]
-        packed = {feature: self.shapes[feature] for own in wanted for feature in own.values()}
-        return [Unpack(packed, own) for own in wanted]
 
     def build_head(self, spec: str, names: list[str] | None = None) -> Model:
         """Build `spec`, which names this backbone, as a head on its stored features."""
@@ -157,6 +188,24 @@ class Unpack(nn.Module):
         """Do nothing, since there is no network to trim."""
 
 
+class LastBlocks(Unpack):
+    """Runs a backbone from the stored outputs of its frozen blocks, (B, width)."""
+
+    def __init__(self, extractor: Extractor, backbone: nn.Module) -> None:
+        super().__init__(extractor.shapes, {key: f for f, key in extractor.keys.items()})
+        self.backbone, self.blocks = backbone, extractor.blocks
+        self.image = extractor.model.config.input_shape
+
+    def forward(self, x: Tensor) -> Features:
+        stored = _by_key(super().forward(x))
+        # The network's own code still runs between the blocks, so it needs tensors of their shapes.
+        outputs = {
+            path: stored[path].contiguous() if path in stored else x.new_zeros(len(x), *shape)
+            for path, shape in self.blocks.items()
+        }
+        return _replay(self.backbone, outputs, x.new_zeros(len(x), *self.image))
+
+
 def features_of(head: Model) -> list[Feature]:
     """Return what a head on stored features reads, in the order in which they are packed."""
     return list(next(module for module in head.modules() if isinstance(module, Unpack)).packed)
@@ -196,6 +245,52 @@ def _cut(backbone: Step) -> int | str | None:
 
 def _taps(stream: Stream) -> list[Step]:
     return [step for _, step in walk(Chain(stream[1:])) if isinstance(step.module, Tap)]
+
+
+def _by_key(features: Features) -> dict[str, Tensor]:
+    return features if isinstance(features, dict) else {MAP: features}
+
+
+@torch.no_grad()
+def _block_outputs(backbone: Any, paths: Iterable[str], x: Tensor) -> dict[str, Any]:
+    """Run the backbone, and return what the blocks at `paths` gave."""
+
+    def keep(path: str, _: nn.Module, inputs: Any, output: Any) -> None:
+        # Cloned, since a later in-place activation would change it.
+        outputs[path] = output.clone() if isinstance(output, Tensor) else None
+
+    outputs: dict[str, Any] = {}
+    with ExitStack() as hooks:
+        for path in paths:
+            block = backbone.net.get_submodule(path)
+            hooks.enter_context(block.register_forward_hook(partial(keep, path)))
+        backbone(x)
+    return outputs
+
+
+def _blocks_read(backbone: nn.Module, outputs: dict[str, Any], x: Tensor) -> list[str]:
+    """Find which `outputs` the result depends on; none if it needs anything else of `x`."""
+    if any(output is None or len(output) != len(x) for output in outputs.values()):
+        return []
+    leaves = [output.requires_grad_() for output in outputs.values()]
+    try:
+        given = _replay(backbone, {path: output.clone() for path, output in outputs.items()}, x)
+    except KeyError:  # A tap reads inside a frozen block.
+        return []
+    totals = [y.sum() for y in _by_key(given).values()]
+    of_image, *of_blocks = torch.autograd.grad(totals, [x, *leaves], allow_unused=True)
+    read = [path for path, grad in zip(outputs, of_blocks, strict=True) if grad is not None]
+    return read if of_image is None else []
+
+
+def _replay(backbone: Any, outputs: Mapping[str, Tensor], x: Tensor) -> Features:
+    """Run the backbone, in which the blocks at these paths give these outputs whatever they get."""
+    with ExitStack() as undo:
+        for path, output in outputs.items():
+            block = backbone.net.get_submodule(path)
+            block.forward = lambda *_, output=output, **__: output
+            undo.callback(delattr, block, "forward")
+        return backbone(x)
 
 
 class TappingLoader(BackboneLoader):

@@ -16,9 +16,9 @@ from ..data.inputs import Inputs
 from ..data.views import adapted_to_pixels, note_boxes
 from ..models.build import build_model, is_multi_image
 from ..models.calibration import calibratable, check_resources, uncalibrated
+from ..models.extractor import Extractor
 from ..models.load import load_model
 from ..models.model import Model
-from ..models.prefix import Prefix
 from ..options.commands import TrainOptions
 from ..photos.preprocessing import with_resize
 from ..runtime import Runtime
@@ -85,7 +85,7 @@ def set_up(
     if not (saved or given or options.resize):
         inputs = _cropped_or_squashed(inputs, task, options)
     if options.cache is not None:
-        prefix = Prefix.before(model, recipe.unfreeze)
+        prefix = Extractor.before(model, recipe.unfreeze)
         inputs = inputs.with_cache(FeatureCache(prefix, threads, Path(options.cache)))
     elif len(examples) <= EXAMPLES_FOR_VECTORS:  # Finding groups and the start share one pass.
         inputs = inputs.with_frozen_backbone(model)

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import fgblocks
 from fgblocks.data.inputs import Inputs
 from fgblocks.data.reading import read_data
-from fgblocks.models.prefix import Prefix
+from fgblocks.models.extractor import Extractor
 from fgblocks.options.commands import TrainOptions
 from fgblocks.photos import preprocessing
 from fgblocks.runtime import Runtime
@@ -191,7 +191,7 @@ def test_a_run_is_validated_at_each_quarter(caplog):
 def test_stored_blocks_give_the_outputs_and_gradients_of_the_whole_model(spec, stored):
     model = fgblocks.build_model(spec, num_classes=3, input_size=32).eval()
     model.freeze_backbone(False, last_blocks=1)
-    prefix, x = Prefix.before(model, 1), torch.randn(3, 3, 32, 32)
+    prefix, x = Extractor.before(model, 1), torch.randn(3, 3, 32, 32)
     assert len(prefix.shapes) == stored
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     outputs = prefix.head_of(model)(torch.cat(list(prefix(x).values()), 1)), model(x)
@@ -233,6 +233,7 @@ def test_frozen_blocks_run_once_a_view_and_never_in_a_later_run(photos, tmp_path
         ("avg", ["--unfreeze", 1, "--update-statistics"], "cannot go with --update-statistics"),
         ("avg", ["--unfreeze", 99], "leaves none"),
         ("concat(tap(stage=0)+avg,avg)", ["--unfreeze", 1], "cannot be stored"),
+        ("concat(tap(stage=layer1.0.act2)+avg,avg)", ["--unfreeze", 1], "cannot be stored"),
     ],
 )
 def test_blocks_that_cannot_be_stored_are_refused(photos, tmp_path, head, flags, message):
