@@ -123,15 +123,9 @@ class Runtime:
             return torch.autocast(self.device.type, self.dtype)
         return _without_tf32() if self.device.type == "cuda" else nullcontext()
 
-    def load(self, data: Any, batches: Sequence[Sequence[Key]], label: str = "") -> Iterator[Batch]:
-        """Yield the batches of `data` on the device, in order, while later ones are read.
-
-        A `mask` also stays on the CPU as `host_mask`, where reading it waits for nothing.
-        """
-        read = self._by_workers if self.workers else self._by_threads
-        for batch in self.progress(read(data, batches), len(batches), label):
-            kept = {"host_mask": batch["mask"]} if "mask" in batch else {}
-            yield {key: self.send(value) for key, value in batch.items()} | kept
+    def read(self, data: Any, batches: Sequence[Sequence[Key]]) -> Iterator[Batch]:
+        """Yield the batches of `data` on the CPU, in order, while later ones are read."""
+        return (self._by_workers if self.workers else self._by_threads)(data, batches)
 
     def send(self, x: Tensor) -> Tensor:
         """Copy `x` to the device. On CUDA, that does not wait for the work queued there."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..graph.chunks import pool_chunks
 from ..models.collate import collate_sets
 from ..models.derive import body_and_tail
 from ..models.extractor import Extractor, Feature, features_of
@@ -154,15 +155,16 @@ class Inputs:
         self, model: Model, batches: Sequence[Sequence[Key]], label: str = "", keep: bool = True
     ) -> Iterator[Batch]:
         """Yield these batches on the device, as the `runnable` model takes them."""
-        own = [[(self.rows[row], view) for row, view in keys] for keys in batches]
         if self.cache:
             features = features_of(model)
-            cached = (self._packed(r, features) for r in self._stored(own, features, keep))
-            loaded: Iterable[Batch] = self.runtime.progress(cached, len(own), label)
+            loaded: Iterator[Batch] = (
+                self._packed(r, features) for r in self._stored(batches, features, keep)
+            )
         else:
-            loaded = self.views.load(self.runtime, own, label)
-        for keys, batch in zip(batches, loaded, strict=True):
-            yield self._with_targets(batch, [row for row, _ in keys])
+            loaded = self.views.load(self.runtime, [self._in_views(keys) for keys in batches])
+        shown = self.runtime.progress(loaded, len(batches), label)
+        for keys, batch in zip(batches, shown, strict=True):
+            yield self._with_targets(batch, keys)
 
     def batches(self, model: Model, views: Sequence[int] = (0,)) -> Iterable[Batch]:
         """Return batches of these views that can be read many times, as calibration needs."""
@@ -183,10 +185,11 @@ class Inputs:
 
         def run(keys: list[Key], batch: Batch) -> Outputs:
             if not batch:
-                pool = model.embed_chunks if embed else model.forward_chunks
-                return Outputs(runtime.fetch(widen(pool(views.chunks(keys[0][0], runtime)))), {})
+                chunks = views.chunks(keys[0][0], runtime)
+                pooled = pool_chunks(model.steps, model.embed if embed else model, chunks)
+                return Outputs(runtime.fetch(widen(pooled)), {})
             if model.has_metrics:
-                batch = self._with_targets(batch, [local[row] for row, _ in keys])
+                batch = self._with_targets(batch, [(local[row], view) for row, _ in keys])
             return _run(model, batch, embed, runtime)
 
         keys, label = [(row, view) for row in self.rows], "Running the model"
@@ -223,8 +226,12 @@ class Inputs:
             batch_targets["label"] = self.targets(self.examples)
         return batch_targets
 
-    def _with_targets(self, batch: Batch, rows: Sequence[int]) -> Batch:
-        return batch | {key: self.runtime.send(v) for key, v in self.batch_targets(rows).items()}
+    def _with_targets(self, batch: Batch, keys: Sequence[Key]) -> Batch:
+        targets = self.batch_targets([row for row, _ in keys])
+        return batch | {name: self.runtime.send(values) for name, values in targets.items()}
+
+    def _in_views(self, keys: Iterable[Key]) -> list[Key]:
+        return [(self.rows[row], view) for row, view in keys]
 
     def _in_order(self, view: int) -> list[list[Key]]:
         local = iter(range(len(self)))

@@ -108,15 +108,19 @@ class Views:
         """Return samples as they travel. A DataLoader calls this in place of `__getitem__`."""
         return [self._read(key, len(keys)) for key in keys]
 
-    def load(
-        self, runtime: Runtime, batches: Sequence[Sequence[Key]], label: str = ""
-    ) -> Iterator[Batch]:
-        """Yield these batches on the device, as the model takes them."""
+    def load(self, runtime: Runtime, batches: Sequence[Sequence[Key]]) -> Iterator[Batch]:
+        """Yield these batches on the device, as the model takes them.
+
+        A `mask` also stays on the CPU as `host_mask`, where reading it waits for nothing.
+        """
         normalise = self._normaliser(runtime.device)
-        for batch in runtime.load(self, batches, label):
+        for read in runtime.read(self, batches):
+            batch = {key: runtime.send(value) for key, value in read.items()}
             x = normalise(batch["input"])
-            if self.as_bytes and self.multi_image:
-                x.masked_fill_(~batch["mask"][..., None, None, None], 0)
+            if "mask" in read:
+                batch["host_mask"] = read["mask"]
+                if self.as_bytes:
+                    x.masked_fill_(~batch["mask"][..., None, None, None], 0)
             yield batch | {"input": runtime.lay_out(x)}
 
     def _normaliser(self, device: torch.device | str) -> Callable[[Tensor], Tensor]:

@@ -74,8 +74,8 @@ class Builder:
             backbone = steps[-1].module if is_backbone(steps[-1]) else None
             site = Site(steps[-1].gives, backbone, site.first_channel)
         if is_backbone(steps[0]):
-            try:
-                finish_taps(steps)
+            try:  # It drops the layers that only its own map needs, unless something reads that.
+                steps[0].module.finish(len(steps) == 1 or MAP in features_read(steps[1]))
             except ValueError as error:
                 raise terms[0].error(str(error)) from error
         return steps
@@ -196,11 +196,6 @@ def checked_classes(
 def gives_scores(term: Term) -> bool:
     declared = None if term.chains else declaration(registry.resolve(term)[1])
     return declared is not None and declared.gives == "scores"
-
-
-def finish_taps(steps: list[Step]) -> None:
-    """Tell the backbone that starts `steps` whether anything reads its own map."""
-    steps[0].module.finish(len(steps) == 1 or MAP in features_read(steps[1]))
 
 
 def _step_name(term: Term) -> str:

@@ -72,10 +72,11 @@ class Model(nn.Module):
 
         Each chunk is `x` or `(x, mask)`. For inference: it needs eval mode and gives no gradients.
         """
-        return self._by_chunks(self, chunks)
-
-    def embed_chunks(self, chunks: Iterable[Chunk]) -> Tensor:
-        return self._by_chunks(self.embed, chunks)
+        if self.training or self.config.input_kind not in ("images", "set"):
+            raise ValueError(
+                "forward_chunks needs a model of several images or a set, in eval mode"
+            )
+        return pool_chunks(self.steps, self, chunks)
 
     def record(self, x: Tensor, mask: Tensor | None = None) -> Pass:
         """Run the model, and keep every step's output and aux."""
@@ -310,13 +311,6 @@ class Model(nn.Module):
                 f"{self.spec!r} does not start with one backbone, so it has no single place "
                 "where the features end and the head begins"
             )
-
-    def _by_chunks(self, run: Callable[..., Tensor], chunks: Iterable[Chunk]) -> Tensor:
-        if self.training or self.config.input_kind not in ("images", "set"):
-            raise ValueError(
-                "forward_chunks needs a model of several images or a set, in eval mode"
-            )
-        return pool_chunks(self.steps, run, chunks)
 
     def _check_input(self, x: Tensor, mask: Tensor | None) -> None:
         kind, shape = self.config.input_kind, self.config.input_shape

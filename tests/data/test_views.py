@@ -79,7 +79,7 @@ def test_a_batch_travels_as_bytes_and_becomes_timms_input_with_channels_last(tmp
     colours = {key: values[:channels] for key, values in IMAGENET.items()}
     settings = config(24, 41, "border", channels=channels, **colours)
     views, keys = Views([Example(tmp_path / "a.png")], settings), [[(0, 0), (0, 1)]]
-    assert next(runtime.load(views, keys))["input"].dtype == torch.uint8
+    assert next(runtime.read(views, keys))["input"].dtype == torch.uint8
     x = next(views.load(runtime, keys))["input"]
     expected = timm.data.create_transform(**settings)(image if channels > 1 else image.convert("L"))
     assert torch.equal(x, torch.stack([expected, expected.flip(-1)]))
