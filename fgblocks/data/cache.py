@@ -40,8 +40,8 @@ class FeatureCache:
 
     def __init__(self, extractor: Extractor, runtime: Runtime, folder: Path | None = None) -> None:
         self.extractor, self.runtime, self.lasting = extractor, runtime, folder is not None
-        self.computed: set[str] = set()
-        self.served: set[str] = set()
+        self._computed: set[str] = set()
+        self._served: set[str] = set()
         self._disk = Store(folder, lasting=self.lasting and runtime.is_first)
         self._held: dict[str, Row] = {}
         self._copies = runtime.on_this_machine  # Every process holds every view's features.
@@ -78,6 +78,7 @@ class FeatureCache:
         if lacking and stores:
             self._check_room(views, lacking)
         fresh = self._compute(views, [key for key in keys if key in lacking], self.runtime, stores)
+        every = [*self.extractor.shapes, SKETCH, *([BOX] if views.has_boxes else [])]
         for key, name in zip(keys, names, strict=True):
             stored = filter(None, (self._read(name, choice) for choice in choices))
             row = None if key in lacking else self._held.get(name) or next(stored, None)
@@ -88,9 +89,9 @@ class FeatureCache:
                 is_held = keep and self._hold(name, row)
                 if stores and (self._disk.lasting or (keep and not is_held)):
                     self._write(name, new)
-            elif keep and name not in self._held:
-                self._hold(name, self._read(name, [*self._all(views)]))
-            self.served.update([name] if self.lasting else ())
+            elif keep and name not in self._held and self._size(views, key) <= self._room:
+                self._hold(name, self._read(name, every))
+            self._served.update([name] if self.lasting else ())
             yield row
 
     def vector_of(self, head: Model) -> Feature:
@@ -107,7 +108,7 @@ class FeatureCache:
 
     def report(self) -> None:
         if self.lasting:
-            reused, computed = len(self.served - self.computed), len(self.computed)
+            reused, computed = len(self._served - self._computed), len(self._computed)
             log.info("The cache gave %s views, and %s are new.", f"{reused:,}", f"{computed:,}")
 
     @property
@@ -115,8 +116,13 @@ class FeatureCache:
         """The bytes that all the caches on this device hold."""
         return sum(one._bytes for one in _CACHES if one.runtime.device == self.runtime.device)
 
-    def _all(self, views: Views) -> list[Feature]:
-        return [*self.extractor.shapes, SKETCH, *([BOX] if views.has_boxes else [])]
+    @property
+    def _room(self) -> float:
+        return self._budget - self._taken
+
+    def _size(self, views: Views, key: Key) -> int:
+        """Return the most bytes that the features of a view take."""
+        return 4 * views.length(key[0]) * sum(map(prod, self.extractor.shapes.values()))
 
     def _compute(
         self, views: Views, keys: Sequence[Key], runtime: Runtime, stores: bool
@@ -132,7 +138,7 @@ class FeatureCache:
             found |= {BOX: batch["box"]} if views.has_boxes else {}
             sums = torch.stack([values.sum(1) for values in found.values()]).sum(0)
             pending = 2 * sum(values.nbytes for values in found.values())  # with the batch before
-            spills = stores and (self.lasting or self._taken + pending > self._budget)
+            spills = stores and (self.lasting or pending > self._room)
             if spills or runtime.processes > 1:
                 found = {f: runtime.fetch(values) for f, values in found.items()}
             return found, runtime.fetch(sums), image_counts(batch, len(own))
@@ -148,7 +154,7 @@ class FeatureCache:
                         f"the backbone's features of {views.examples[index].path} are not finite; "
                         "check its weights, or pass --precision no"
                     )
-            self.computed.update(map(views.name, own) if self.lasting else ())
+            self._computed.update(map(views.name, own) if self.lasting else ())
             columns = [values.split(counts) for values in found.values()]
             for parts in zip(*columns, sketches.split(1), strict=True):
                 yield dict(zip([*found, SKETCH], parts, strict=True))
@@ -178,17 +184,16 @@ class FeatureCache:
 
     def _hold(self, name: str, row: Row | None) -> bool:
         size = sum(values.nbytes for values in row.values()) if row else 0
-        if not row or self._taken + size > self._budget:
+        if not row or size > self._room:
             return False
         self._held[name] = row
         self._bytes += size
         return True
 
     def _check_room(self, views: Views, keys: set[Key]) -> None:
-        images = sum(views.length(row) for row, _ in keys)
-        size = 4.0 * images * sum(map(prod, self.extractor.shapes.values()))
+        size: float = sum(self._size(views, key) for key in keys)
         if not self._disk.lasting:
-            size = (size - max(0, self._budget - self._taken)) * self._copies
+            size = (size - max(0, self._room)) * self._copies
         folder = self._disk.folder
         folder.mkdir(parents=True, exist_ok=True)
         if size > (free := shutil.disk_usage(folder).free):

@@ -22,6 +22,7 @@ from .lookalikes import with_lookalikes
 from .passes import batched, one_pass
 from .views import FRAMES, Views
 
+Batches = Sequence[Sequence[Key]]
 Targets = Callable[[Sequence[Example]], Tensor]
 
 
@@ -152,7 +153,7 @@ class Inputs:
         return {key: values[torch.as_tensor(rows)] for key, values in self._all_targets.items()}
 
     def load(
-        self, model: Model, batches: Sequence[Sequence[Key]], label: str = "", keep: bool = True
+        self, model: Model, batches: Batches, label: str = "", keep: bool = True
     ) -> Iterator[Batch]:
         """Yield these batches on the device, as the `runnable` model takes them."""
         if self.cache:
@@ -247,8 +248,7 @@ class Inputs:
             yield from (_run(head, b, embed, runtime) for b in self.load(head, batches, keep=False))
             return
         features, vector = features_of(body), cache.vector_of(body)
-        own = [[(self.rows[row], view) for row, _ in keys] for keys in batches]
-        for keys, rows in zip(batches, self._stored(own, features, False, vector), strict=True):
+        for keys, rows in zip(batches, self._stored(batches, features, False, vector), strict=True):
             if new := [index for index, row in enumerate(rows) if vector not in row]:
                 batch = self._packed([rows[index] for index in new], features)
                 with torch.no_grad():
@@ -259,24 +259,21 @@ class Inputs:
                     name = self.views.name((self.rows[keys[index][0]], view))
                     cache.put_instead(name, rows[index], features)
             batch = {"input": torch.cat([row[vector] for row in rows])} | self._boxes(rows)
-            batch = self._with_targets(batch, [row for row, _ in keys])
-            yield (
-                _run(tail, batch, embed, runtime)
-                if tail
-                else Outputs(runtime.fetch(batch["input"]), {})
-            )
+            if tail:
+                yield _run(tail, self._with_targets(batch, keys), embed, runtime)
+            else:
+                yield Outputs(runtime.fetch(batch["input"]), {})
 
     def _stored(
-        self, batches: list[list[Key]], features: list[Feature], keep: bool, *instead: Feature
+        self, batches: Batches, features: list[Feature], keep: bool, *instead: Feature
     ) -> Iterator[list[Row]]:
         """Yield the cache's rows for each batch, and note their sketches."""
         assert self.cache
         views, sketched = self.views, self.examples.grouping == "auto"
-        extras, every = [BOX] * views.has_boxes + [SKETCH] * sketched, [*chain(*batches)]
-        rows = self.cache.rows(
-            views, every, features + extras, keep, instead and [*instead, *extras]
-        )
-        for keys in batches:
+        extras = [BOX] * views.has_boxes + [SKETCH] * sketched
+        every, others = self._in_views(chain(*batches)), instead and [*instead, *extras]
+        rows = self.cache.rows(views, every, features + extras, keep, others)
+        for keys in map(self._in_views, batches):
             some = list(islice(rows, len(keys)))
             for key, row in zip(keys, some, strict=True):
                 if sketched and key[1] == 0:

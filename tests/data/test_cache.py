@@ -12,7 +12,7 @@ from fgblocks.data.examples import Example
 from fgblocks.data.reading import read_data
 from fgblocks.data.store import Store
 from fgblocks.data.views import Views
-from fgblocks.models.extractor import Extractor
+from fgblocks.models.extractor import OWN_MAP, Extractor
 from fgblocks.runtime import Runtime
 from tests.helpers import TINY, assert_equal_to
 
@@ -42,6 +42,17 @@ def test_caches_share_one_budget_and_give_back_what_they_held(photos, monkeypatc
     one_view = filled(range(1))[0]._bytes / len(keys)
     monkeypatch.setattr(cache, "host_memory", lambda: 6 * one_view / cache.MEMORY_SHARE)
     assert [len(one._held) for one in filled(range(3))] == [4, 2, 0]
+
+
+def test_of_a_view_on_disk_only_what_is_asked_for_is_read(photos, monkeypatch):
+    model = fgblocks.build_model(f"{TINY}+concat(tap(stage=layer1)+avg,avg)", input_size=32)
+    views = Views([Example(path) for path in sorted(photos.rglob("*.jpg"))], model.pretrained_cfg)
+    monkeypatch.setattr(cache, "MEMORY_SHARE", 0)
+    features = cache.FeatureCache(Extractor.of(model), Runtime.create("cpu"))
+    features.keep(views, keys := [(row, 0) for row in range(4)])
+    read, get = [], Store.get
+    monkeypatch.setattr(Store, "get", lambda *a: read.append(a[1]) or get(*a))
+    assert len(list(features.rows(views, keys, [OWN_MAP], keep=True))) == len(read) == 4
 
 
 def test_features_that_are_not_finite_name_their_photo(tmp_path):
