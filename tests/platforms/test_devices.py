@@ -12,5 +12,5 @@ from tests.helpers import ROOT, python
     reason="this PyTorch lacks the experimental API for a device written in Python",
 )
 def test_every_head_and_command_on_a_stand_in_accelerator():
-    tests = Path(__file__).with_name("on_accelerator.py")
-    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", tests, cwd=ROOT)
+    tests = sorted(Path(__file__).parent.glob("on_accelerator*.py"))
+    python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests, cwd=ROOT)
