@@ -57,8 +57,7 @@ class BackboneLoader:
         """Look a backbone up, without building it or fetching its weights."""
         options = {key: value for key, value in term.options.items() if key != "stage"}
         if type(term.options.get("stage", 0)) not in (int, str):
-            message = "stage must be an index or a module path, such as layer3"
-            raise term.error(f"backbone {term.name}: {message}", "stage")
+            raise term.error("stage must be an index or a module path, such as layer3", "stage")
         key = repr((term.name, options))
         if key not in self._sources:
             request = Request(term.name, options, self._pretrained, self._state, self._saved)

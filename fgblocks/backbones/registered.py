@@ -62,10 +62,8 @@ class FactorySource(Source):
         self.cfg = getattr(self.factory, "pretrained_cfg", None)
         self.is_random &= "pretrained" in self.takes  # Otherwise it may load weights of its own.
         if request.pretrained and "pretrained" not in self.takes:
-            message = (
-                "has no argument `pretrained`, so it has whatever weights the factory gives it"
-            )
-            log.warning("The factory of %s %s.", request.name, message)
+            message = "The factory of %s has no argument `pretrained`, so its weights are its own."
+            log.warning(message, request.name)
 
     @property
     def data_config(self) -> dict[str, Any]:  # type: ignore[override]

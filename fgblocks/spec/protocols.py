@@ -11,23 +11,19 @@ from torch import Tensor
 
 
 class CalibrationData(Protocol):
-    """What a block's `calibrate` method receives."""
+    """What a block's `calibrate` method receives.
 
-    @property
-    def generator(self) -> torch.Generator:
-        """A seeded CPU generator, for every random choice."""
+    Attributes:
+        generator: A seeded CPU generator, for every random choice.
+        resources: The mapping passed to `fgblocks.calibrate`.
+        class_names: The model's class names, if it has any.
+        supervised: Whether the caller allows the labels to be used.
+    """
 
-    @property
-    def resources(self) -> Mapping[str, Any]:
-        """The mapping passed to `fgblocks.calibrate`."""
-
-    @property
-    def class_names(self) -> list[str] | None:
-        """The model's class names, if it has any."""
-
-    @property
-    def supervised(self) -> bool:
-        """Whether the caller allows the labels to be used."""
+    generator: torch.Generator
+    resources: Mapping[str, Any]
+    class_names: list[str] | None
+    supervised: bool
 
     def sample(self, n: int) -> Tensor:
         """Return at most `n` valid descriptors from the block's input, (n, D), on the CPU."""

@@ -78,16 +78,14 @@ def searched_pools(multi_image: bool) -> list[str]:
     specs = []
     for name in list_blocks():
         try:
-            variants = _searched_options(resolve(Term(name))[1], multi_image)
+            variants = _variants(resolve(Term(name))[1], multi_image)
         except SpecError:
             variants = [{}]
         specs += [unparse((Term(name, (), dict(options)),)) for options in variants]
     return specs
 
 
-def _searched_options(
-    factory: Callable[..., Any], multi_image: bool
-) -> Sequence[Mapping[str, Any]]:
+def _variants(factory: Callable[..., Any], multi_image: bool) -> Sequence[Mapping[str, Any]]:
     declared = declaration(factory)
     assert declared is not None
     is_pool = declared.takes != "vector" and declared.gives in ("vector", "scores")
