@@ -22,8 +22,7 @@ from torch import Tensor
 from .folds import FOLDS, class_is_seen, class_weights, other_rows
 from .numerics import NORM_FLOOR, full_precision
 from .rows import Centred, Rows, row_lengths
-from .slices import centred_columns, gram_matrix
-from .solver import Scatter, solve_shrunk, takes_dot_products, tune_shrinkage
+from .solver import Fold, Scatter, gram_if_quicker, solve_shrunk, tune_shrinkage
 
 # The standard deviation of a row's logits: its bounds, and its value if no row is held out.
 LEAST_SPREAD, USUAL_SPREAD, MOST_SPREAD = 0.01, 2.0, 20.0
@@ -77,14 +76,14 @@ class PrimalFold:
         self.classes = Classes(labels[fitted].to(rows.device), classes)
         self.scatter = Scatter(self.centred, fitted, labels, classes, classes)
 
-    def directions(self, shrinkage: float) -> Tensor:
+    def solve(self, shrinkage: float) -> Tensor:
         """Return A m_c / √(m_cᵀA m_c), as (D, classes)."""
         means = self.scatter.means.T
         solved = self.scatter.solve(shrinkage, means)
         return self.classes.to_unit_length(solved, (solved * means).sum(0))
 
     def __call__(self, shrinkage: float) -> Tensor:
-        return self.centred.times(self.held, self.directions(shrinkage))
+        return self.centred.times(self.held, self.solve(shrinkage))
 
 
 class DualFold:
@@ -117,7 +116,7 @@ class DualFold:
         self.classes.centre_(within)
         self.within = within.sub_(self.within_to_means.index_select(1, self.classes.labels))  # HKH
 
-    def coefficients(self, shrinkage: float) -> Tensor:
+    def solve(self, shrinkage: float) -> Tensor:
         """Return α_c / √(m_cᵀA m_c), as (rows, classes)."""
         classes, labels = self.classes, self.classes.labels
         solved = solve_shrunk(self.within, shrinkage, self.within_to_means).contiguous()
@@ -127,7 +126,7 @@ class DualFold:
         return classes.to_unit_length(alpha, (alpha * self.to_means).sum(0))
 
     def __call__(self, shrinkage: float) -> Tensor:
-        return (self.held_kernel @ self.coefficients(shrinkage)).cpu()
+        return (self.held_kernel @ self.solve(shrinkage)).cpu()
 
 
 def cross_validate_gram(
@@ -173,24 +172,13 @@ def fit_discriminant(
         )
     rows = Rows.of(rows)
     with full_precision(rows.zeros()):
-        centred, gram = Centred(rows, class_weights(labels), normalize), None
-        if takes_dot_products(rows, classes) and rows.whole is not None:
-            gram = gram_matrix(rows.whole, centred.mean)
-
-        def make_fold(held: Tensor) -> DualFold | PrimalFold:
-            if gram is None:
-                return PrimalFold(rows, labels, classes, held, normalize)
-            return DualFold(gram, labels, classes, held, normalize)
-
+        centred = Centred(rows, class_weights(labels), normalize)
+        gram = gram_if_quicker(centred, classes)
+        form = partial(PrimalFold, rows) if gram is None else partial(DualFold, gram)
+        make_fold = partial(form, labels, classes, normalize=normalize)
         validated = _tune(make_fold, folds, labels, classes, balance, None, rows.agreed)
-        whole = make_fold(labels[:0])
-        if isinstance(whole, PrimalFold):
-            weight = whole.directions(validated.shrinkage).T
-        else:
-            assert rows.whole is not None
-            amounts = whole.coefficients(validated.shrinkage).T / centred.lengths
-            columns = centred_columns(rows.whole, centred.mean)
-            weight = torch.cat([amounts @ part for part in columns], 1)
+        solved = make_fold(labels[:0]).solve(validated.shrinkage)
+        weight = (solved if gram is None else centred.weighted_sums(solved)).T
         held_share = sum(map(len, folds)) / rows.count / FOLDS if folds else 1 / FOLDS
         weight = weight * (validated.temperature / math.sqrt(1 - held_share))
         weight = weight if normalize else weight / centred.lengths[0]
@@ -198,7 +186,7 @@ def fit_discriminant(
 
 
 def _tune(
-    make_fold: Callable[[Tensor], DualFold | PrimalFold],
+    make_fold: Callable[[Tensor], Fold],
     folds: list[Tensor],
     labels: Tensor,
     classes: int,
@@ -215,16 +203,15 @@ def _tune(
 
     def judge(rows: Tensor, scores: Tensor) -> tuple[float, tuple[float, float]]:
         spread = max(float(scores.var(1, correction=0).mean().sqrt()), 1e-6) if folds else 1.0
-        loss, gain, slope = 0.0 if math.isfinite(spread) else math.nan, USUAL_SPREAD, 0.0
         usable = seen[rows].nonzero()[:, 0]
+        if not len(usable):
+            return 0.0, (USUAL_SPREAD / spread, 0.0)
         usable = usable[:: 1 + len(usable) // max(FEWEST_CALIBRATED, CALIBRATED_SCORES // classes)]
-        if len(usable) and math.isfinite(spread):
-            own = labels[rows[usable]]
-            loss, gain, slope = _calibrate(scores[usable] / spread, own, sizes, balance)
-        return agreed(loss), (gain / spread, slope)
+        loss, t, slope = _calibrate(scores[usable] / spread, labels[rows[usable]], sizes, balance)
+        return agreed(loss), (t / spread, slope)
 
     scores = torch.zeros(len(labels), classes, dtype=torch.float32, device="cpu")
-    shrinkage, (t, slope) = tune_shrinkage(make_fold, folds, judge, scores, start)
+    _, shrinkage, _, (t, slope) = tune_shrinkage(make_fold, folds, judge, scores, start)
     return Validated(shrinkage, t, slope * sizes, scores.mul_(t).add_(slope * sizes))
 
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from .folds import other_rows
 from .numerics import full_precision
 from .rows import Centred, Rows
-from .slices import centred_columns, gram_matrix
-from .solver import Fold, Scatter, solve_shrunk, takes_dot_products, tune_shrinkage
+from .solver import Fold, Scatter, gram_if_quicker, solve_shrunk, tune_shrinkage
 
 # For scores that estimate a probability: logits a unit of score.
 USUAL_SLOPE, LEAST_SLOPE, SLOPE_PULL = 8.0, 0.1, 0.02
@@ -25,13 +24,10 @@ class PrimalFold:
     """A fit without the rows `held`, from the scatter of the others."""
 
     def __init__(self, centred: Centred, targets: Tensor, held: Tensor) -> None:
-        fitted, rows, outputs = other_rows(held, len(targets)), centred.rows, targets.shape[1]
+        fitted = other_rows(held, len(targets))
         self.centred, self.held, self.mean_target = centred, held, targets[fitted].mean(0)
-        self.scatter = Scatter(centred, fitted, held.new_zeros(len(targets)), 1, outputs)
-        right = rows.zeros(rows.width, outputs)
-        for numbers, z in centred.blocks(fitted):
-            right.addmm_(z.T, (targets[numbers] - self.mean_target).to(z))
-        self.right = rows.total(right)
+        self.scatter = Scatter(centred, fitted, held.new_zeros(len(targets)), 1, targets.shape[1])
+        self.right = centred.weighted_sums((targets - self.mean_target).index_fill_(0, held, 0))
 
     def solve(self, shrinkage: float) -> tuple[Tensor, Tensor]:
         """Return Wᵀ and b."""
@@ -80,21 +76,18 @@ def fit_ridge(
 
     Without `normalize`, the outputs are W(v − μ) + b.
     """
-    rows, none = Rows.of(rows), torch.arange(0)
+    rows = Rows.of(rows)
     with full_precision(rows.zeros()):
         centred = Centred(rows, torch.ones(rows.count).double() / rows.count, normalize)
-        mean, lengths = centred.mean, centred.lengths[:, None]
-        if takes_dot_products(rows, targets.shape[1]) and rows.whole is not None:
-            gram = gram_matrix(rows.whole, mean).div_(lengths).div_(lengths.T)
-            shrinkage, out_of_fold = cross_validate_ridge(gram, targets, folds)
-            amounts, bias = DualFold(gram, targets, none).solve(shrinkage)
-            columns = centred_columns(rows.whole, mean)
-            weight = torch.cat([part.T @ (amounts / lengths) for part in columns])
-        else:
-            make_fold = partial(PrimalFold, centred, targets)
-            shrinkage, out_of_fold = _tune(make_fold, targets, folds, rows.agreed)
-            weight, bias = make_fold(none).solve(shrinkage)
-        return mean.cpu(), (weight.T / (1 if normalize else lengths[0])).cpu(), bias, out_of_fold
+        gram, lengths = gram_if_quicker(centred, targets.shape[1]), centred.lengths
+        make_fold: Callable[[Tensor], PrimalFold | DualFold] = partial(PrimalFold, centred, targets)
+        if gram is not None:
+            make_fold = partial(DualFold, gram.div_(lengths[:, None]).div_(lengths), targets)
+        shrinkage, out_of_fold = _tune(make_fold, targets, folds, rows.agreed)
+        solved, bias = make_fold(torch.arange(0)).solve(shrinkage)
+        weight = (solved if gram is None else centred.weighted_sums(solved)).T
+        weight = weight if normalize else weight / lengths[0]
+        return centred.mean.cpu(), weight.cpu(), bias, out_of_fold
 
 
 def _tune(
@@ -110,7 +103,7 @@ def _tune(
         return agreed(error / variance), None
 
     outputs = targets.mean(0).repeat(len(targets), 1)
-    return tune_shrinkage(make_fold, folds, judge, outputs)[0], outputs
+    return tune_shrinkage(make_fold, folds, judge, outputs).shrinkage, outputs
 
 
 def fit_logistic(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .numerics import NORM_FLOOR
+from .slices import SLICE, centred_columns
 
 BLOCK_VALUES, BLOCK_ROWS = 1 << 22, (64, 1024)  # the fewest and the most
 
@@ -128,6 +129,17 @@ class Centred:
         for numbers, z in self.blocks(chosen):
             products[place[numbers]] = z @ matrix
         return self.rows.total(products).cpu()
+
+    def weighted_sums(self, amounts: Tensor) -> Tensor:
+        """Return zᵀ @ amounts: (n, k) -> (D, k)."""
+        sums = self.rows.zeros(self.rows.width, amounts.shape[1])
+        for numbers, values in self.rows:
+            own = amounts[numbers].to(sums) / self.lengths[numbers, None]
+            for part, columns in zip(
+                sums.split(SLICE), centred_columns(values, self.mean), strict=True
+            ):
+                part.addmm_(columns.T, own)
+        return self.rows.total(sums)
 
 
 def row_lengths(squares: Tensor, normalize: bool, floor: float) -> Tensor:

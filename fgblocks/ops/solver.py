@@ -6,13 +6,15 @@ or the matrix of dot products is small, it is quicker to factorise that.
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .rows import Centred, Rows
-from .slices import add_lower_products, mirror_lower_
+from .rows import Centred
+from .slices import add_lower_products, gram_matrix, mirror_lower_
 
 # λ per row. The least keeps a float32 factorisation accurate; at the most, S no longer matters.
 LEAST_SHRINKAGE, FIRST_SHRINKAGE, MOST_SHRINKAGE = 1e-5, 1 / 1500, 10.0
@@ -23,18 +25,26 @@ TUNED_ROWS = 4096  # held out, past which further folds are not needed to choose
 SMALL_SIDE, SIDE_PER_OUTPUT, LARGEST_SIDE = 4096, 100, 20_000
 TOLERANCE, MOST_STEPS = 3e-3, 100  # of the residual, as a share of M
 
-Result = TypeVar("Result")
 Fold = Callable[[float], Tensor]  # λ -> the outputs for its held-out rows
+
+
+class Trial(NamedTuple):
+    loss: float
+    shrinkage: float
+    outputs: Tensor
+    result: Any  # what the judge found beside the loss
 
 
 def is_factorised(side: int, outputs: int) -> bool:
     return side <= min(LARGEST_SIDE, max(SMALL_SIDE, SIDE_PER_OUTPUT * outputs))
 
 
-def takes_dot_products(rows: Rows, outputs: int) -> bool:
-    """Whether the dual form, which factorises the rows' dot products, is the quickest."""
-    is_small = rows.count <= rows.width and is_factorised(rows.count, outputs)
-    return is_small and rows.whole is not None
+def gram_if_quicker(centred: Centred, outputs: int) -> Tensor | None:
+    """Return the (n, n) dot products of the v − μ, if a fit is quickest from them."""
+    rows = centred.rows
+    if rows.whole is None or rows.count > rows.width or not is_factorised(rows.count, outputs):
+        return None
+    return gram_matrix(rows.whole, centred.mean)
 
 
 class Scatter:
@@ -58,46 +68,36 @@ class Scatter:
             self.matrix = mirror_lower_(rows.total(self.matrix))
             self.matrix.addmm_(self.means.T, self.sums, alpha=-1)
 
-    def times(self, x: Tensor) -> Tensor:
+    def times(self, x: Tensor, shrinkage: float) -> Tensor:
+        """Return (S + λI) x."""
         product = torch.zeros_like(x)
         for _, z in self.centred.blocks(self.fitted):
             product.addmm_(z.T, z @ x)
-        return self.centred.rows.total(product).addmm_(self.means.T, self.sums @ x, alpha=-1)
+        product = self.centred.rows.total(product).addmm_(self.means.T, self.sums @ x, alpha=-1)
+        return product.add_(x, alpha=shrinkage)
 
     def solve(self, shrinkage: float, right: Tensor) -> Tensor:
-        """Return (S + λI)⁻¹ right, (D, outputs). Each λ starts from the last one's answer."""
+        """Return (S + λI)⁻¹ right, (D, outputs)."""
         if self.matrix is not None:
             return solve_shrunk(self.matrix, shrinkage, right)
-        self.solution = conjugate_gradients(
-            lambda x: self.times(x).add_(x, alpha=shrinkage),
-            right.contiguous(),
-            self.solution,
-            self.centred.rows.agreed,
-        )
-        return self.solution
-
-
-def conjugate_gradients(
-    times: Callable[[Tensor], Tensor],
-    right: Tensor,
-    start: Tensor | None,
-    agreed: Callable[[float], float] = float,
-) -> Tensor:
-    """Solve times(x) = right for each column, where `times` is a positive definite matrix."""
-    x = torch.zeros_like(right) if start is None else start.clone()
-    residual = right.clone() if start is None else right - times(x)
-    direction, squares = residual.clone(), residual.square().sum(0)
-    enough, tiny = TOLERANCE**2 * right.square().sum(0), torch.finfo(right.dtype).tiny
-    for _ in range(MOST_STEPS):
-        if not agreed(float((squares > enough).sum())):
-            break
-        product = times(direction)
-        step = squares / (direction * product).sum(0).clamp_min(tiny) * (squares > enough)
-        x.addcmul_(direction, step)
-        residual.addcmul_(product, step, value=-1)
-        before, squares = squares, residual.square().sum(0)
-        direction.mul_(squares / before.clamp_min(tiny) * (squares > enough)).add_(residual)
-    return x
+        # Conjugate gradients, for each column. Each λ starts from the last one's answer.
+        x, residual = right.new_zeros(right.shape), right.contiguous().clone()
+        if self.solution is not None:
+            x.copy_(self.solution)
+            residual -= self.times(x, shrinkage)
+        direction, squares = residual.clone(), residual.square().sum(0)
+        enough, tiny = TOLERANCE**2 * right.square().sum(0), torch.finfo(right.dtype).tiny
+        for _ in range(MOST_STEPS):
+            if not self.centred.rows.agreed(float((squares > enough).sum())):
+                break
+            product = self.times(direction, shrinkage)
+            step = squares / (direction * product).sum(0).clamp_min(tiny) * (squares > enough)
+            x.addcmul_(direction, step)
+            residual.addcmul_(product, step, value=-1)
+            before, squares = squares, residual.square().sum(0)
+            direction.mul_(squares / before.clamp_min(tiny) * (squares > enough)).add_(residual)
+        self.solution = x
+        return x
 
 
 def solve_shrunk(matrix: Tensor, shrinkage: float, right: Tensor) -> Tensor:
@@ -113,54 +113,45 @@ def solve_shrunk(matrix: Tensor, shrinkage: float, right: Tensor) -> Tensor:
 def tune_shrinkage(
     make_fold: Callable[[Tensor], Fold],
     folds: list[Tensor],
-    judge: Callable[[Tensor, Tensor], tuple[float, Result]],
+    judge: Callable[[Tensor, Tensor], tuple[float, Any]],
     out: Tensor,
     start: float | None = None,
-) -> tuple[float, Result]:
+) -> Trial:
     """Choose λ, and write each fold's outputs into its rows of `out`, (n, outputs).
 
-    `judge(rows, their outputs)` gives a loss, and a result that is returned with the best λ.
+    `judge(rows, their outputs)` gives a loss and a result. λ walks up a logarithmic grid from
+    `start` while the loss falls, or else down.
     """
-    used = next((n for n in range(len(folds)) if sum(map(len, folds[:n])) >= TUNED_ROWS), None)
-    first, rest = folds[:used], folds[used:] if used else []
-    rows, fits = torch.cat([out.new_zeros(0).long(), *first]), list(map(make_fold, first))
+    used = 1 + sum(held < TUNED_ROWS for held in accumulate(map(len, folds)))
+    rows = torch.cat([out.new_zeros(0).long(), *folds[:used]])
+    fits = [make_fold(held) for held in folds[:used]]
 
-    def attempt(shrinkage: float) -> tuple[float, tuple[float, Result, Tensor]]:
-        outputs = torch.cat([out[:0], *(fit(shrinkage) for fit in fits)])
-        loss, result = judge(rows, outputs)
-        return loss, (shrinkage, result, outputs)
+    def attempt(step: int) -> Trial:
+        shrinkage = 10 ** (step / STEPS_PER_DECADE)
+        with suppress(torch.linalg.LinAlgError):  # Rounding outweighs this λ.
+            outputs = torch.cat([out[:0], *(fit(shrinkage) for fit in fits)])
+            if outputs.isfinite().all():
+                loss, result = judge(rows, outputs)
+                return Trial(loss, shrinkage, outputs, result)
+        return Trial(math.inf, shrinkage, out[:0], None)
 
-    shrinkage, result, out[rows] = _walk(attempt, len(out), start)
-    fits.clear()
-    for held in rest:
-        out[held] = make_fold(held)(shrinkage)
-    return shrinkage, result
-
-
-def _walk(
-    attempt: Callable[[float], tuple[float, Result]], rows: int, start: float | None
-) -> Result:
-    """Walk λ along a logarithmic grid while the loss of `attempt(λ)` falls, and give its result."""
-
-    def at(step: int) -> tuple[float, Result | None]:
-        try:
-            return attempt(10 ** (step / STEPS_PER_DECADE))
-        except torch.linalg.LinAlgError:  # Rounding outweighs this λ.
-            return math.inf, None
-
-    limits = LEAST_SHRINKAGE * rows, start or FIRST_SHRINKAGE * rows, MOST_SHRINKAGE * rows
-    lowest, first, highest = (round(STEPS_PER_DECADE * math.log10(value)) for value in limits)
+    start = start or FIRST_SHRINKAGE * len(out)
+    limits = LEAST_SHRINKAGE * len(out), MOST_SHRINKAGE * len(out), start
+    lowest, highest, first = (round(STEPS_PER_DECADE * math.log10(value)) for value in limits)
     first = min(max(first, lowest), highest)
-    least, best = at(first)
+    best = attempt(first)
     for steps in (range(first + 1, highest + 1), range(first - 1, lowest - 1, -1)):
-        at_start = best
-        for step in steps:
-            loss, result = at(step)
-            if best is not None and not loss < least - LEAST_GAIN:
+        before = best.shrinkage
+        for trial in map(attempt, steps):
+            if math.isfinite(best.loss) and not trial.loss < best.loss - LEAST_GAIN:
                 break
-            least, best = loss, result
-        if best is not at_start:
+            best = trial
+        if best.shrinkage != before:
             break
-    if best is None or not math.isfinite(least):
+    if not math.isfinite(best.loss):
         raise ValueError("a classifier cannot be fitted to features that hold NaN or infinity")
+    out[rows] = best.outputs
+    fits.clear()
+    for held in folds[used:]:
+        out[held] = make_fold(held)(best.shrinkage)
     return best
