@@ -3,6 +3,7 @@
 import random
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,9 +113,10 @@ class Case:
             objective = Objective(model, project)
         result = objective(x, targets, mask)
         for name, term in result.terms.items():
-            require(bool(term.isfinite()), f"its {_term_name(name)} is not finite")
+            what = "output" if name == "criterion" else f"loss {name!r}"
+            require(bool(term.isfinite()), f"its {what} is not finite")
             if torch.is_grad_enabled() and name != "criterion":
-                require(term.requires_grad, f"its {_term_name(name)} has no gradient")
+                require(term.requires_grad, f"its {what} has no gradient")
         return result.loss
 
     def backward(self, model: Model, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -131,18 +133,15 @@ class Case:
 
     def untouched(self) -> Model:
         """Build the block as its factory makes it, with classes only if it needs them."""
-        for classes in (None, CLASSES):  # With classes, a vector would get a classifier.
-            try:
-                return self._build(classes)
-            except DryRunError:
-                raise
-            except SpecError as error:
-                if classes:
-                    raise Unsuitable(str(error)) from error
-            except (TypeError, AssertionError):  # as from ctx.num_classes being None
-                if classes:
-                    raise
-        raise AssertionError("unreachable")
+        # With classes, a vector would get a classifier. Without, ctx.num_classes is None.
+        with suppress(SpecError, TypeError, AssertionError):
+            return self._build(None)
+        try:
+            return self._build(CLASSES)
+        except DryRunError:
+            raise
+        except SpecError as error:
+            raise Unsuitable(str(error)) from error
 
     def _build(self, classes: int | None) -> Model:
         try:
@@ -173,7 +172,3 @@ def require_close(actual: Tensor, expected: Tensor, fault: str, tolerance: float
     error = float((actual.detach().double() - expected.detach().double()).norm())
     size = float(expected.detach().double().norm())
     require(error <= tolerance * (size + 0.01), f"{fault} (off by {error:.3g} in {size:.3g})")
-
-
-def _term_name(name: str) -> str:
-    return "output" if name == "criterion" else f"loss {name!r}"

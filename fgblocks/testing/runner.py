@@ -109,7 +109,6 @@ def run_check(
 ) -> None:
     __tracebackhide__ = True
     kind = _input_kind(spec)
-    failures: list[tuple[Case, Exception]] = []
 
     def attempt(case: Case) -> Unsuitable | None:
         try:
@@ -117,8 +116,11 @@ def run_check(
         except Unsuitable as refusal:
             return refusal
         except Exception as error:
-            failures.append((case, error))
-            raise
+            what = error if type(error) is AssertionError else f"{type(error).__name__}: {error}"
+            raise AssertionError(
+                f"{spec} fails the check {check.name!r}: {what}\n"
+                f"Why it matters: {check.why}\nCounterexample: {case}"
+            ) from error
         return None
 
     @hypothesis.settings(_SETTINGS, max_examples=max(1, check.examples))
@@ -127,21 +129,11 @@ def run_check(
         attempt(Case(spec, shape, batch, 0, targets))
 
     with _random_state_kept():
-        try:
-            if check.examples:
-                drawn()
-            for roomy in [tuple(shape)] if shape else _ROOMY[kind]:
-                if not (refusal := attempt(Case(spec, roomy, 3, 1, targets))):
-                    return
-        except Exception:
-            if not failures:
-                raise
-            case, error = failures[-1]  # Hypothesis ends on its smallest example.
-            what = error if type(error) is AssertionError else f"{type(error).__name__}: {error}"
-            raise AssertionError(
-                f"{spec} fails the check {check.name!r}: {what}\n"
-                f"Why it matters: {check.why}\nCounterexample: {case}"
-            ) from error
+        if check.examples:
+            drawn()
+        for roomy in [tuple(shape)] if shape else _ROOMY[kind]:
+            if not (refusal := attempt(Case(spec, roomy, 3, 1, targets))):
+                return
     raise AssertionError(
         f"{spec} refuses every example of the check {check.name!r}; pass a shape= that it accepts. "
         f"The last refusal: {refusal}"
