@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from ..ops.fourier import fourier_sum, orthogonal_normal, pool_to_grid
-from ..ops.numerics import full_precision, inverse_root, l2_normalize, narrow_like, widen
+from ..ops.numerics import full_precision, inverse_root, is_traced, l2_normalize, narrow_like, widen
 from ..ops.sets import as_set, mean_weights
 from ..ops.whitening import principal_directions
 from ..spec.protocols import CalibrationData
@@ -21,6 +21,9 @@ SIGMA = 4.0
 REDUCED_SIGMA = 0.8
 RMS_FLOOR = 1e-6
 SAMPLES = 10_000
+# Up to this many B·N·L phases (16 MiB), keeping them costs less than computing them twice.
+KEPT_PHASES = 1 << 22
+CHUNK_PHASES = 1 << 21
 
 
 class FourierKernelEncoder(nn.Module):
@@ -98,8 +101,10 @@ class FourierKernelEncoder(nn.Module):
                 scale = scale * inverse_root(mean_square, RMS_FLOOR)[:, None, None]
             if self.shares is not None:
                 shares = shares * self.shares
-            encoded = fourier_sum(vectors * scale, shares, self.weight, self.bias)
-        return narrow_like(encoded, self.weight)
+            weight, bias = self.weight.to(vectors.dtype), self.bias.to(vectors.dtype)
+            at_once = is_traced() or shares.numel() * len(weight) <= KEPT_PHASES
+            total = (_cosine_sum if at_once else _by_chunks)(vectors * scale, shares, weight, bias)
+        return narrow_like(total * math.sqrt(2 / self.out_features), self.weight)
 
     @torch.no_grad()
     def calibrate(self, data: CalibrationData) -> None:
@@ -122,4 +127,58 @@ class FourierKernelEncoder(nn.Module):
         expect_map(x, self.dim, "A transverse FourierKernelEncoder")
         if mask is not None:
             raise ValueError("A transverse FourierKernelEncoder reads whole maps and takes no mask")
-        return pool_to_grid(widen(x), self.grid).flatten(2), None
+        return _pool_to_grid(widen(x), self.grid).flatten(2), None
+
+
+def _cosine_sum(x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Σ_i shares_i cos(W x_i + b): (B, N, D) and (B, N) -> (B, L)."""
+    phases = nn.functional.linear(x.contiguous(), weight, bias)
+    cosines = phases.cos() if phases.requires_grad or is_traced() else phases.cos_()
+    return torch.bmm(shares[:, None], cosines)[:, 0]
+
+
+def _by_chunks(x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`_cosine_sum`, with no B×N×L tensor: backward computes each chunk's phases again."""
+    # An accelerator needs larger chunks to stay busy.
+    budget = CHUNK_PHASES if x.device.type == "cpu" else 16 * CHUNK_PHASES
+    rows = max(1, budget // weight.shape[0])
+    samples = max(1, rows // x.shape[1])
+    totals = []
+    for group, group_shares in zip(x.split(samples), shares.split(samples), strict=True):
+        parts = [
+            checkpoint(
+                _cosine_sum, *chunk, weight, bias, use_reentrant=False, preserve_rng_state=False
+            )
+            for chunk in zip(group.split(rows, 1), group_shares.split(rows, 1), strict=True)
+        ]
+        totals.append(torch.stack(parts).sum(0))
+    return torch.cat(totals)
+
+
+def orthogonal_normal(rows: int, width: int) -> Tensor:
+    """Draw standard normal rows that are orthogonal within each run of `width`.
+
+    They estimate the same kernel as independent rows, with less noise (Yu et al., NeurIPS 2016).
+    """
+    q, r = torch.linalg.qr(torch.randn(math.ceil(rows / width), width, min(rows, width)))
+    directions = (q * r.diagonal(0, 1, 2).sign()[:, None]).mT.flatten(0, 1)[:rows]
+    return directions * torch.randn(rows, width).norm(dim=1, keepdim=True)
+
+
+def _pool_to_grid(x: Tensor, grid: tuple[int, int]) -> Tensor:
+    """`adaptive_avg_pool2d` as two matrix products: (B, C, h, w) -> (B, C, *grid).
+
+    ONNX has no adaptive pooling, so the built-in would fix the image size at export.
+    """
+    if not is_traced() and x.shape[2:] == tuple(grid):
+        return x
+    return _bins(grid[0], x.shape[2], x) @ x @ _bins(grid[1], x.shape[3], x).T
+
+
+def _bins(count: int, length: int, like: Tensor) -> Tensor:
+    """Return the (count, length) matrix whose row i averages the cells in the i-th equal bin."""
+    bins = torch.arange(count, device=like.device)[:, None]
+    cells = torch.arange(length, device=like.device)
+    overlap = ((cells + 1) * count > bins * length) & (cells * count < (bins + 1) * length)
+    weights = overlap.to(like.dtype)
+    return weights / weights.sum(1, keepdim=True)

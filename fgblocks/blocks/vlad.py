@@ -7,9 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.clustering import kmeans, sharpness
-from ..ops.numerics import NORM_FLOOR, inverse_root, l2_normalize, narrow_like, widen
-from ..ops.sets import as_set, frames_to_set, member_count
-from ..ops.vlad import vlad_assignment, vlad_sum
+from ..ops.numerics import (
+    NORM_FLOOR,
+    full_precision,
+    inverse_root,
+    l2_normalize,
+    narrow_like,
+    widen,
+)
+from ..ops.sets import as_set, frames_to_set
+from ..ops.vlad import vlad_sum
 from ..spec.protocols import CalibrationData
 from ._checks import at_least, positive, within_budget
 
@@ -62,14 +69,17 @@ class VLADPool(nn.Module):
         self, x: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Also gives `assignment`, (B, N, K): each descriptor's share in the real clusters."""
-        members, valid = as_set(x, mask, type(self).__name__, self.assign.in_features)
-        shares = vlad_assignment(members, valid, self.assign.weight, self.assign.bias, self._floor)
-        assignment = shares[:, : member_count(x), : self.centroids.shape[0]]
+        members, valid = self._descriptors(x, mask)
+        with full_precision(x):
+            members, bias = self._normalized(widen(members)), self.assign.bias
+            logits = members @ self.assign.weight.to(members).T + (0 if bias is None else bias)
+        shares = logits.softmax(2)[..., : len(self.centroids)]
+        assignment = shares if valid is None else shares * valid[..., None]
         return self.forward(x, mask), {"assignment": assignment}
 
     def accumulate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return the raw sums (B, K, D), which add across chunks of a set."""
-        x, mask = as_set(x, mask, type(self).__name__, self.assign.in_features)
+        x, mask = self._descriptors(x, mask)
         return vlad_sum(x, mask, self.assign.weight, self.assign.bias, self.centroids, self._floor)
 
     def finish(self, sums: Tensor) -> Tensor:
@@ -90,9 +100,7 @@ class VLADPool(nn.Module):
         Without a bias, w = αc/‖c‖. At α, a typical descriptor favours its nearest centre over the
         next by 100 to 1. Ghosts start with a tenth of the assignment's mass.
         """
-        points = data.sample(SAMPLES)
-        if self._floor is not None:
-            points = points * inverse_root(points.square().sum(1, keepdim=True), self._floor)
+        points = self._normalized(data.sample(SAMPLES))
         centres = kmeans(points, len(self.centroids), data.generator)
         if self.assign.bias is None:
             weight, bias = l2_normalize(centres), centres.new_zeros(len(centres))
@@ -107,6 +115,14 @@ class VLADPool(nn.Module):
         self.assign.weight.copy_(weight)
         if self.assign.bias is not None:
             self.assign.bias.copy_(bias)
+
+    def _descriptors(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return as_set(x, mask, type(self).__name__, self.assign.in_features)
+
+    def _normalized(self, x: Tensor) -> Tensor:
+        if self._floor is None:
+            return x
+        return x * inverse_root(x.square().sum(-1, keepdim=True), self._floor)
 
     @property
     def _floor(self) -> float | None:
@@ -214,26 +230,16 @@ class ActionVLADPool(VLADPool):
             dim, clusters, normalize_input, normalize_clusters, normalize_output, eps, alpha=alpha
         )
 
-    def forward_aux(
-        self, x: Tensor, mask: Tensor | None = None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Also gives `assignment`, (B, N, K), frame after frame."""
-        return super().forward_aux(*self._descriptors(x, mask))
-
-    def accumulate(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Return the raw sums (B, K, D), which add across chunks of a clip."""
-        return super().accumulate(*self._descriptors(x, mask))
-
     def _descriptors(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         dim = self.assign.in_features
-        if x.ndim in (3, 4):
-            return x, mask
-        if x.ndim != 5 or x.shape[2] != dim:
+        if x.ndim == 5 and x.shape[2] == dim:
+            x, mask = frames_to_set(x, mask)
+        if x.ndim not in (3, 4):
             raise ValueError(
                 f"ActionVLADPool expects frames (B, T, {dim}, H, W), a map (B, {dim}, H, W) "
                 f"or a set (B, N, {dim}), got shape {tuple(x.shape)}"
             )
-        return frames_to_set(x, mask)
+        return super()._descriptors(x, mask)
 
 
 def _fit_ghosts(

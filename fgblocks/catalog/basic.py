@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from ..blocks.attention import AttentionPool
 from ..blocks.classifier import Classifier, Linear
 from ..blocks.norms import BatchNorm, L2Normalize, Unit
-from ..blocks.pooling import AveragePool, GeMPool, MaxPool
+from ..blocks.pooling import AttentionPool, AveragePool, GeMPool, MaxPool
 from ..blocks.whiten import Whitening
 from ..spec.contract import Context, block
 from ._options import block_of, options_of

@@ -22,11 +22,6 @@ def frames_to_set(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None
     return map_to_set(x.transpose(1, 2)), mask
 
 
-def member_count(x: Tensor) -> int:
-    """Count the positions of a map or the members of a set. Unlike after `as_set`, it may be 0."""
-    return x.shape[2] * x.shape[3] if x.ndim == 4 else x.shape[1]
-
-
 def check_mask(mask: Tensor, x: Tensor) -> None:
     """Refuse a mask that is not boolean with one entry per member of `x`, (B, N, ...)."""
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fgblocks
+from fgblocks.blocks.fourier import orthogonal_normal
 from fgblocks.models.calibration import uncalibrated
-from fgblocks.ops.fourier import orthogonal_normal
 from tests import reference
 from tests.blocks.test_equations import check, normal, sets
 from tests.helpers import assert_equal_to, randomize

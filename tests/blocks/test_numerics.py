@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fgblocks
-from fgblocks.ops import fourier
+from fgblocks.blocks import fourier
 from fgblocks.ops.numerics import l2_normalize, signed_sqrt
 from tests.helpers import LargestTensor, assert_equal_to, kept_for_backward, randomize
 

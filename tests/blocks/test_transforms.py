@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.func import functional_call, grad, jvp, vmap
 
-from fgblocks.ops import fourier
+from fgblocks.blocks import fourier
 from tests.blocks.test_discriminant import photos
 from tests.blocks.test_equations import block
 from tests.blocks.test_fitting import Data
