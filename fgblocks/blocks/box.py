@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert, box_iou
 
 from ..ops.numerics import is_traced, widen
-from ._checks import expect_vector, positive
+from ._checks import positive
 
 
 class BoxRegression(nn.Module):
@@ -30,7 +30,6 @@ class BoxRegression(nn.Module):
 
     def forward_aux(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Also gives `box`, (B, 4): centre x, centre y, width, height, as fractions."""
-        expect_vector(x, self.fc.in_features, "BoxRegression")
         return x, {"box": 0.5 + widen(self.fc(x)) / self.fc.in_features**0.5}
 
     def loss(

@@ -10,7 +10,7 @@ from ..ops.folds import class_weights
 from ..ops.numerics import NORM_FLOOR, l2_normalize, narrow_like, widen
 from ..ops.slices import weighted_mean
 from ..spec.protocols import CalibrationData
-from ._checks import expect_vector, positive
+from ._checks import positive
 
 MOMENTUM = 0.1
 SAMPLES = 10_000
@@ -114,7 +114,6 @@ class Unit(nn.Module):
         self.register_buffer("mean", torch.zeros(dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        expect_vector(x, self.mean.shape[0], "Unit")
         return narrow_like(math.sqrt(self.share) * l2_normalize(widen(x) - self.mean), x)
 
     def calibrate(self, data: CalibrationData) -> None:

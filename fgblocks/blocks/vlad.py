@@ -29,6 +29,8 @@ SMALLEST_EPS = 1e-15  # its inverse square must fit in float32
 class VLADPool(nn.Module):
     """What the three pools share. `NetVLADPool` documents the options."""
 
+    order = "kd"
+
     def __init__(
         self,
         dim: int,
@@ -91,7 +93,8 @@ class VLADPool(nn.Module):
         if self.normalize_output:
             whole = torch.linalg.vector_norm(lengths * factors, dim=1, keepdim=True)
             factors = factors / whole.clamp_min(min(self.eps, NORM_FLOOR))
-        return narrow_like((sums * factors).flatten(1), self.centroids)
+        scaled = sums * factors if self.order == "kd" else (sums * factors).transpose(1, 2)
+        return narrow_like(scaled.flatten(1), self.centroids)
 
     @torch.no_grad()
     def calibrate(self, data: CalibrationData) -> None:
@@ -165,11 +168,6 @@ class NetVLADPool(VLADPool):
             dim, clusters, normalize_input, normalize_clusters, normalize_output, eps, bias=bias
         )
         self.order = order
-
-    def finish(self, sums: Tensor) -> Tensor:
-        """Normalise the raw sums, and flatten them in this pool's order."""
-        flat = super().finish(sums)
-        return flat if self.order == "kd" else flat.view_as(sums).transpose(1, 2).flatten(1)
 
 
 class GhostVLADPool(VLADPool):

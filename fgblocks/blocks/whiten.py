@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..ops.numerics import full_precision, l2_normalize, narrow_like, widen
 from ..ops.whitening import principal_directions, within_class_directions
 from ..spec.protocols import CalibrationData
-from ._checks import at_least, expect_vector, positive, within_budget
+from ._checks import at_least, positive, within_budget
 
 DEFAULT_WIDTH_LIMIT = 4096
 SAMPLES = 10_000
@@ -66,7 +66,6 @@ class Whitening(nn.Module):
         self.register_buffer("bias", torch.zeros(dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        expect_vector(x, self.weight.shape[1], "Whitening")
         with full_precision(x):
             x = widen(x)
             y = l2_normalize(nn.functional.linear(x, self.weight.to(x), self.bias.to(x)))

@@ -16,12 +16,13 @@ def row_slices(matrix: Tensor) -> list[slice]:
 
 def centred_columns(matrix: Tensor, mean: Tensor) -> Iterator[Tensor]:
     """Yield `SLICE` columns of matrix − mean at a time, in the dtype of `mean`."""
-    for columns, part in zip(matrix.split(SLICE, 1), mean.split(SLICE), strict=True):
-        yield columns.to(part) - part
+    means = mean.expand_as(matrix).split(SLICE, 1)
+    for columns, part in zip(matrix.split(SLICE, 1), means, strict=True):
+        yield columns.to(mean) - part
 
 
 def gram_matrix(matrix: Tensor, mean: Tensor) -> Tensor:
-    """Return the (n, n) dot products of the rows less `mean`, in its dtype."""
+    """Return the (n, n) dot products of the rows of matrix − mean, in the dtype of `mean`."""
     gram = mean.new_zeros(len(matrix), len(matrix))
     for columns in centred_columns(matrix, mean):
         add_lower_products(gram, columns)

@@ -13,13 +13,7 @@ def principal_directions(points: Tensor, width: int) -> tuple[Tensor, Tensor, Te
     """
     (count, dim), mean = points.shape, mean_row(points)
     # Decompose the smaller of the Gram and scatter matrices; only slices are ever in float64.
-    if count < dim:
-        product = gram_matrix(points, mean)
-    else:
-        product = mean.new_zeros(dim, dim)
-        for part in row_slices(points):
-            centred = points[part] - mean
-            product.addmm_(centred.T, centred)
+    product = gram_matrix(points, mean) if count < dim else gram_matrix(points.T, mean[:, None])
     values, vectors = torch.linalg.eigh(product)
     # Below this lies the rounding of float32 features, which whitening would blow up.
     noise = 1e-11 * float(values[-1] + count * mean.square().sum() / min(count, dim))
