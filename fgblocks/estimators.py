@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
@@ -14,11 +14,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from .data.examples import Examples, clean_name, count
+from .data.opening import inputs_for, is_multi_image, open_model, open_photos
 from .data.readers.memory import text_of
 from .data.reading import paths_among
-from .inference.opening import inputs_for, is_multi_image, open_model, open_photos
-from .options.commands import FrozenOptions
-from .options.shared import Taxonomy
+from .options.commands import FrozenOptions, LabelOptions
 from .runtime import Runtime
 from .training.fit import fit
 
@@ -26,7 +25,9 @@ __all__ = ["ImageClassifier"]
 
 
 @dataclass(eq=False, repr=False)
-class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator, FrozenOptions):
+class ImageClassifier(
+    ClassifierMixin, TransformerMixin, BaseEstimator, LabelOptions, FrozenOptions
+):
     """Classify photos with a frozen backbone. The parameters are those of `fgblocks.fit`.
 
     `X` is a list of paths, PIL images or uint8 arrays, one array, a DataFrame or a dataset.
@@ -38,12 +39,11 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator, FrozenOp
     """
 
     spec: str | Sequence[str] = "resnet18"
-    _: KW_ONLY
-    taxonomy: Taxonomy = None
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Fit on the rows that have a label. The rows of one group stay in one inner fold."""
+        """Fit the model. None or NaN in `y` is no label. A group stays in one inner fold."""
         _refuse_folders(X)
+        y = [None] * len(X) if y is None else y
         # As objects, since NumPy would turn a NaN among texts into the text "nan".
         labels = [clean_name(text_of(label)) for label in column_or_1d(y, dtype=object, warn=True)]
         known = column_or_1d(y)[[bool(label) for label in labels]]
@@ -51,6 +51,8 @@ class ImageClassifier(ClassifierMixin, TransformerMixin, BaseEstimator, FrozenOp
         options = self.get_params(deep=False)
         fitted = fit(options.pop("spec"), (X, labels, groups), task="classify", **options)
         classes, names = np.unique(known), fitted.model.class_names or []
+        if len(names) > len(classes):  # The others come from `classes` or `teacher`.
+            classes = np.unique(names)
         if len(names) != len(classes):
             raise ValueError(
                 f"y has {len(classes)} classes, but {len(names)} were fitted: some have no "

@@ -64,7 +64,7 @@ class TransformersSource(Source):
         self.place: Place = Path(where) if os.path.isdir(where) else where
         if request.saved is not None and self.name not in request.saved:
             raise BackboneError("the saved model lacks its config, and so cannot open offline")
-        with _quiet():
+        with quiet():
             saved = _describe(self.place) if request.saved is None else request.saved[self.name]
         self.saved_config, self.data_config = saved, saved["data_config"]
         self.model_type, self.with_patch_mean = saved["model_type"], saved["with_patch_mean"]
@@ -83,7 +83,7 @@ class TransformersSource(Source):
         # No classifier reads ViT's pooler, and most checkpoints have no weights for it.
         arguments = {"add_pooling_layer": False} if self.model_type == "vit" else {}
         construct = partial(model_class, config, **arguments)
-        with _quiet():
+        with quiet():
             state = checkpoint_state(self.request, self.place)
             if state is None:
                 model = construct()
@@ -161,7 +161,7 @@ def _settings(model_type: str, config: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide the library's progress bars and load reports, since the keys are checked here."""
     logs = transformers.logging
     verbosity, earlier_hook = logs.get_verbosity(), logs.set_tqdm_hook(_hidden_bar)

@@ -40,7 +40,7 @@ def show_fit(fitted: "Fitted") -> None:
         printing.table(("Path", "Label", "Likelier", "Probability"), rows[:SHOWN_PHOTOS], 1)
     if fitted.to_label:
         printing.say(
-            f"\n{len(fitted.to_label):,} rows have no label yet. --json and --report list them, "
+            f"\n{len(fitted.to_label):,} rows have no label yet. --csv and --report list them, "
             "the most useful to label first."
         )
     if len(fitted.candidates) > 1:
@@ -48,6 +48,8 @@ def show_fit(fitted: "Fitted") -> None:
     printing.say(f"\nSpec: {fitted.model.spec}")
     for line in details["description"]:
         printing.say(f"  {line}")
+    for line in filter(None, [details["labels"], *fitted.notes]):
+        printing.say(line)
     if fitted.folds:
         printing.say(f"Cross-validated {fitted.folds}")
     if fitted.score:
@@ -112,7 +114,7 @@ def show_rows(records: Records) -> None:
 
 def _show_ranking(fitted: "Fitted") -> None:
     """Show the winner, a few alternatives, and plain averaging."""
-    details, measure = fitted.details, fitted.details["measure"]
+    details, measure = fitted.details, fitted.ranked_by
     records = {record["spec"]: record for record in fitted.ranking}
     winner = records[fitted.model.spec]
     printing.say(f"\nHeads ranked on {details['ranked_on']}, by {details['method']}:")
@@ -121,7 +123,7 @@ def _show_ranking(fitted: "Fitted") -> None:
             mark,
             spec,
             _number(records[spec][measure]),
-            f"{records[spec]['held_out_loss']:.3f}",
+            _text(records[spec]["held_out_loss"], 3),
             *_costs(records[spec]),
         ]
         for spec, mark in fitted.shortlist.items()
@@ -155,7 +157,9 @@ def _range(ends: Sequence[float] | None) -> str:
 
 
 def _title(measure: str) -> str:
-    return {"top1": "Top-1", "recall@1": "Recall@1", "map": "mAP"}.get(measure, measure)
+    return {"top1": "Top-1", "recall@1": "Recall@1", "map": "mAP", "agreement": "Agreement"}.get(
+        measure, measure
+    )
 
 
 def _text(value: Any, decimals: int) -> str:

@@ -35,6 +35,8 @@ class Example:
     # Loads a row that is no file: a PIL image, or a mapping whose "input" is a ready-made tensor.
     item: Callable[[], Any] | None = field(default=None, compare=False, repr=False)
     # The rest is filled in after the reader.
+    joins: str = ""  # the split that an unlabelled row will be in once it has a label
+    guessed: bool = False  # whether a model gave the label, so that no score may count it
     cropped: bool = False  # whether the example is the crop of its box
     members: tuple["Example", ...] = ()  # the photos of a set
     digest: str = ""  # of the file's bytes, the image's pixels or the stored values

@@ -26,6 +26,7 @@ def with_groups(
 
     The rows of one file, and its exact copies, always share a group. So do near-copies within a
     split, unless `choice` is "none" or the rows are places, which are meant to look the same twice.
+    An unlabelled row joins the group of its near-copy in any split.
     """
     if choice not in CHOICES:
         raise ValueError(f"--groups must be auto, folders or none, got {choice!r}")
@@ -39,9 +40,11 @@ def with_groups(
     rows = list(row_of.values())
     grey = np.frombuffer(bytearray().join(map(thumbnails.__getitem__, row_of)), np.uint8)
     alike = [(rows[a], rows[b]) for a, b in near_copies(grey.reshape(-1, SIDE, SIDE))]
-    copies = _confirmed(examples, alike)
-    if choice != "none" and not examples.has_positions:
-        links += [(a, b) for a, b in copies if examples[a].split == examples[b].split]
+    copies, are_places = _confirmed(examples, alike), examples.has_positions
+    for a, b in copies:
+        splits = {examples[a].split, examples[b].split}
+        if UNLABELLED in splits or not (len(splits) > 1 or choice == "none" or are_places):
+            links.append((a, b))
     return merged(_with_copies_marked(examples, [*_equal(files), *copies]), links)
 
 

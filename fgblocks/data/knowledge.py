@@ -17,6 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..backbones.text_tower import SIGLIP, embed_texts, has_text_tower
+from ..spec.parser import Term
+from .classes import read_classes
 from .examples import clean_name
 from .tables import NOTE_HEADERS, Table, read_table, read_text
 
@@ -33,21 +36,34 @@ _TRIPLE_HEADERS = (
 
 
 def read_class_embeddings(
-    sources: Sequence[str] | None, class_names: Sequence[str]
-) -> dict[str, Any]:
-    """The resources that `--class-embeddings [KIND:]FILE` names, one table for each source."""
+    source: str, class_names: Sequence[str], backbone: str = ""
+) -> dict[str, Tensor]:
+    """Read the table that `--class-embeddings [KIND:]FILE` names, for a model on `backbone`."""
+    kind, _, file = source.partition(":")
+    if kind == "text" and file:
+        is_able = has_text_tower(Term(backbone))
+        return from_texts(file, class_names, backbone=backbone if is_able else SIGLIP)
     readers: dict[str, Any] = {
         "table": from_table,
         "triples": from_triples,
         "corpus": from_corpus,
         "vectors": from_word_vectors,
     }
-    tables = []
-    for source in sources or ():
-        kind, _, file = source.partition(":")
-        kind, file = (kind, file) if kind in readers and file else ("table", source)
-        tables.append(readers[kind](file, class_names))
-    return {"class_embeddings": tables} if tables else {}
+    kind, file = (kind, file) if kind in readers and file else ("table", source)
+    return readers[kind](file, class_names)
+
+
+def from_texts(
+    path: str | PathLike[str], class_names: Sequence[str], *, backbone: str = SIGLIP
+) -> dict[str, Tensor]:
+    """What the text tower of CLIP or SigLIP makes of each class's text, in a file of classes."""
+    texts = read_classes(path)
+    keys = _match(class_names, texts, path)
+    if not has_text_tower(Term(backbone)):
+        raise ValueError(f"{backbone} has no text tower; name one that has, such as {SIGLIP}")
+    log.info("Embedding the texts of %s with %s.", path, backbone)
+    vectors = embed_texts(Term(backbone), [texts[key] for key in keys.values()])
+    return dict(zip(keys, vectors.shared, strict=True))
 
 
 def from_table(path: str | PathLike[str], class_names: Sequence[str]) -> dict[str, Tensor]:

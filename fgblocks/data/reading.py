@@ -166,7 +166,7 @@ def _check_truth(source: Source, listed: Examples) -> None:
             f"the classes of {listed.source} would be {first_few(labels)}, which name splits or "
             "roles; give each photo its class, or rename them if they are classes"
         )
-    tables = source.folder.tables if source.folder and not source.layout else []
+    tables = source.folder.tables if source.folder and not (source.layout or source.guesses) else []
     if tables and listed and source.needs_truth and not labels and not positions:
         raise ValueError(
             f"{listed.source} has no class folders, and no positions in names like "

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..data.examples import Example
 from ..data.inputs import Inputs
+from ..data.opening import inputs_for, open_model, open_photos
 from ..data.patches import stream_patches
 from ..models.model import Model
 from ..ops.nearest import finite_lengths
@@ -19,7 +20,6 @@ from ..options.commands import EmbedOptions
 from ..options.declaring import command
 from ..runtime import Runtime
 from ..saving.descriptors import check_output, local_files, paths_file, write_descriptors
-from .opening import inputs_for, open_model, open_photos
 from .predict import draw
 
 log = logging.getLogger("fgblocks")

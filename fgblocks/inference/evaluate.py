@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..data.examples import UNLABELLED, Examples, count
 from ..data.inputs import compares_by_cosine
+from ..data.opening import inputs_for, is_multi_image, name_of, open_model, scored_split
 from ..files import write_csv, write_json
 from ..models.model import Model
 from ..options.commands import EvaluateOptions
@@ -16,7 +17,6 @@ from ..tasks.registry import tasks_for_scoring
 from ..tasks.score import Row, Score
 from ..tasks.task import Task
 from ..training.preparing import read_examples
-from .opening import inputs_for, is_multi_image, name_of, open_model, scored_split
 
 log = logging.getLogger("fgblocks")
 

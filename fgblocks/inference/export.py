@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.opening import open_model
 from ..files import check_replaceable, writing
 from ..models.model import Model
 from ..options.commands import ExportOptions
@@ -21,7 +22,6 @@ from ..spec.contract import AXES
 from ..tasks.matching import Descriptors
 from ..tasks.novelty import for_thumbnails
 from ..tasks.registry import task_of
-from .opening import open_model
 
 log = logging.getLogger("fgblocks")
 

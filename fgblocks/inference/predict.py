@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.examples import Example, Examples, count
+from ..data.opening import inputs_for, name_of, note_faults, open_model, open_photos
 from ..files import write_csv, write_json
 from ..models.model import Model
 from ..options.commands import PredictOptions
@@ -13,7 +14,6 @@ from ..results import Records
 from ..runtime import Runtime
 from ..tasks.registry import task_of
 from ..tasks.task import Task, check_outputs
-from .opening import inputs_for, name_of, note_faults, open_model, open_photos
 
 
 @command(PredictOptions)

@@ -11,6 +11,14 @@ from typing import Any
 from ..data.examples import Example, Examples
 from ..data.inputs import Inputs
 from ..data.names import role_named
+from ..data.opening import (
+    inputs_for,
+    is_multi_image,
+    name_of,
+    note_faults,
+    open_model,
+    scored_split,
+)
 from ..data.patches import describe
 from ..data.positions import position_in_name
 from ..data.reading import gather, read_data
@@ -23,7 +31,6 @@ from ..runtime import Runtime
 from ..tasks.relevance import is_right
 from ..tasks.reranking import Reranker
 from .embed import descriptors
-from .opening import inputs_for, is_multi_image, name_of, note_faults, open_model, scored_split
 from .search_stored import Stored, describe_queries, search_stored, stale_rows
 
 log = logging.getLogger("fgblocks")

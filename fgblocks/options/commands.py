@@ -1,6 +1,6 @@
 """The options of each command. A class's docstring is its command's help."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
@@ -61,8 +61,35 @@ class FrozenOptions(ModelOptions):
     ] = None
 
 
+@dataclass(kw_only=True, eq=False)
+class LabelOptions:
+    """What is known of the classes, and what stands in for the labels that photos lack."""
+
+    taxonomy: Taxonomy = None
+    classes: Annotated[
+        File | Sequence[Any] | Mapping[Any, str] | None,
+        Option(
+            "A name a line, or a table of label and text. CLIP and SigLIP then need no labels.",
+            placeholder="CLASSES",
+        ),
+    ] = None
+    teacher: Annotated[
+        Any,
+        Option(
+            "A saved model, which labels the photos that have no label.",
+            metavar="MODEL",
+            placeholder="TEACHER",
+            typed_as=str,
+        ),
+    ] = None
+    self_train: Annotated[
+        bool | None,
+        Option("Also learn from the model's own guesses; by default, if it starts from names."),
+    ] = None
+
+
 @dataclass(eq=False)
-class FitOptions(ReportOptions, TaskOptions, FrozenOptions):
+class FitOptions(ReportOptions, TaskOptions, LabelOptions, FrozenOptions):
     """Find the best head for your photos, fit it with no gradient step, and save the model."""
 
     specs: Specs
@@ -70,7 +97,10 @@ class FitOptions(ReportOptions, TaskOptions, FrozenOptions):
     out: Out = None
     _: KW_ONLY
     overwrite: Overwrite = False
-    taxonomy: Taxonomy = None
+    csv: Annotated[
+        File | None,
+        Option("Write the rows with their guesses, to correct and fit again.", role="output"),
+    ] = None
 
 
 @dataclass(eq=False)

@@ -169,7 +169,7 @@ class ModelOptions(RunOptions):
     class_embeddings: Annotated[
         Sequence[Any],
         Option(
-            "One per embedding space. KIND is table (the default), triples, corpus or vectors.",
+            "One per embedding space. KIND is table (default), text, triples, corpus or vectors.",
             metavar="[KIND:]FILE",
             placeholder="EMBEDDINGS",
             typed_as=list[str],

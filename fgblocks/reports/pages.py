@@ -66,7 +66,7 @@ def write_ranking_page(
 
 def write_fit_page(path: File, fitted: Any, commands: Sequence[Mapping[str, str]]) -> None:
     """Write the winner and its rivals, what `fit` noticed in the data, and the test score."""
-    measure, training = fitted.details["measure"], fitted.examples.split("train")
+    measure, training = fitted.ranked_by, fitted.examples.split("train")
     records = {record["spec"]: record for record in fitted.ranking if record[measure] is not None}
     _write(
         path,

@@ -101,7 +101,9 @@ class Classification(OpenSetTask):
                 )
         if absent := set(examples.classes) - set(names):
             raise ValueError(f"the class {min(absent)!r} has no training sample")
-        names = list(examples.classes or names)
+        return self.for_classes(list(examples.classes or names))
+
+    def for_classes(self, names: list[str]) -> Self:
         return self.changed(
             names=names, _kinds=self.taxonomy and read_taxonomy(self.taxonomy, names)
         )

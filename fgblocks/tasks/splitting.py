@@ -38,17 +38,16 @@ def with_found_groups(inputs: Inputs) -> Examples:
     return inputs.examples.with_rows([*train, *inputs.examples.split("val", "test")])
 
 
-def split_for_fitting(examples: Examples) -> Examples:
+def split_for_fitting(examples: Examples, guesses: bool = False) -> Examples:
     """Name all that `fit` learns from train, and all that it only scores test."""
-    train, val, test = _training(examples), examples.split("val"), examples.split("test")
+    unlabelled, val, test = (examples.split(name) for name in (UNLABELLED, "val", "test"))
+    train = examples.split("train", "all") if guesses else _training(examples)
     if val and not test:
         log.info("There is no test split, so val is kept out of the fit, to score on.")
     if val and test and examples.is_sequence:  # Each split counts its frames from 0.
         val = val.with_rows(replace(e, position=(e.position[0] + FAR,)) for e in val if e.position)
     val = val.changed(split="train" if test else "test")
-    return examples.with_rows(
-        [*train.changed(split="train"), *val, *test, *examples.split(UNLABELLED)]
-    )
+    return examples.with_rows([*train.changed(split="train"), *val, *test, *unlabelled])
 
 
 def is_fitted_on(example: Example) -> bool:
@@ -61,8 +60,9 @@ def describe(task: Task, examples: Examples) -> str:
     if task.name is None:
         return "Task: none, since there are no labels or positions. The model is an embedder."
     purposes = {"train": "training", "all": "training", "val": "validation", "test": "testing"}
-    (purpose, first), *rest = ((purposes[name], examples.split(name)) for name in examples.splits)
-    sizes = count(first) + (f" for {purpose}" if rest else "")
+    parts = [(purposes[name], examples.split(name)) for name in examples.splits]
+    (purpose, first), *rest = parts or [("", examples)]
+    sizes = count(first) + (f" for {purpose}" if rest or purpose == "testing" else "")
     sizes += "".join(f", {len(part):,} for {other}" for other, part in rest)
     classes = f"{len(task.names)} classes: " if task.supervised and task.names else ""
     return f"Task: {task.name}, {task.describe(examples)}. {classes}{sizes}."

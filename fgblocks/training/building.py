@@ -11,7 +11,7 @@ from typing import Any
 from ..backbones.backbone import has_random_backbone, mark_random
 from ..backbones.loading import BackboneLoader
 from ..data.cache import FeatureCache
-from ..data.examples import Example, Examples
+from ..data.examples import UNLABELLED, Example, Examples
 from ..data.inputs import Inputs
 from ..data.views import adapted_to_pixels, note_boxes
 from ..graph.combinators import is_combinator
@@ -59,7 +59,15 @@ class SpecBuilder:
         saved = [unparse((Term("MODEL"), *parse(spec)[1:])) for spec in self.specs]
         return saved if self.saved else self.specs
 
-    def read(self) -> Examples:
+    @property
+    def searches(self) -> bool:
+        return bool(self.bare or self.specs[1:])
+
+    def take(self, spec: str) -> None:
+        """Build this one spec in the place of those that were given."""
+        self.specs, self.bare = [spec], []
+
+    def read(self, guesses: bool = False) -> Examples:
         """Read photos or, if the specs take them, sets or clips. Bare backbones take either."""
         if len(kinds := {is_multi_image(s) for s in self.specs if s not in self.bare}) > 1:
             raise ValueError(
@@ -67,7 +75,7 @@ class SpecBuilder:
                 "start all of them with each(...), or none"
             )
         multi_image = kinds.pop() if kinds else None
-        return preparing.read_examples(self.options, multi_image, self.saved, self.specs)
+        return preparing.read_examples(self.options, multi_image, self.saved, self.specs, guesses)
 
     def prepare(
         self, task: Task, examples: Examples, trains: bool = False
@@ -77,16 +85,16 @@ class SpecBuilder:
         All are built now, so that a bad spec fails before the work, as does one that `trains`
         without its targets. Unless `resize` is set, the training photos choose it.
         """
-        self.resources = preparing.class_resources(self.options, task, examples)
-        self._training = examples.split("train", "all")
+        self.resources = preparing.class_resources(self.options, task, examples, self.specs[0])
+        self._training = examples.split("train", "all") or examples.split(UNLABELLED)
         preparing.note_dropped_classes(self.saved, task)
         models, inputs = self._prepare(task, _with_tuning_marked(examples, self.saved))
         for spec, model in models.items() if trains else ():
             preparing.check_targets(model, inputs[spec])
         spec, first = next(iter(inputs.items()))
         note_boxes(examples, first.model)
-        if not (self.saved or self._resize):
-            train = first.split("train", "all").where(is_fitted_on)
+        train = first.split("train", "all").where(is_fitted_on)
+        if train and not (self.saved or self._resize):
             probe = models.get(spec) or _cheap_head(spec, first)
             if should_squash(task, probe, train, self.options.seed, self._folder):
                 self._resize = "squash"

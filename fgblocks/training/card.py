@@ -7,13 +7,14 @@ import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 
 from ..backbones import registered
-from ..data.examples import Examples, count
+from ..data.examples import SPLITS, Examples, count
 from ..models.model import Model
 from ..options.commands import FitOptions, TrainOptions
 from ..options.declaring import spell_flags
@@ -59,7 +60,7 @@ def describe_model(
         or "Nothing could be measured.",
         "Only a test score is of photos that played no part in choosing the model.",
         "## Data",
-        "\n".join(f"- {split[0].split}: {count(split)}" for split in splits),
+        "\n".join(f"- {name}: {count(part)}" for name in SPLITS if (part := examples.split(name))),
         *_classes(model.class_names or [], splits),
         "## How it was made",
         *filter(None, [story]),
@@ -75,6 +76,8 @@ def _command(specs: Sequence[str], options: FitOptions | TrainOptions) -> str:
     """Spell the run as a command, with words in the place of paths."""
     name = "train" if isinstance(options, TrainOptions) else "fit"
     given = [shlex.quote(shareable_spec(spec)) for spec in specs]
+    if isinstance(options, FitOptions) and options.classes is not None:
+        options = replace(options, classes="CLASSES")  # A list would repeat its flag.
     flags = spell_flags(options, options, hide_paths=True)
     return " ".join(["fgblocks", name, *given, "--data DATA --out OUT", *flags])
 

@@ -45,6 +45,11 @@ class Fit(NamedTuple):
     def score(self, task: Task) -> Score | None:
         return task.score(self.out_of_fold, self.scored) if self.scored else None
 
+    def without_guesses(self) -> "Fit":
+        """Keep the outputs that a person's label can check."""
+        rows = [row for row, example in enumerate(self.scored) if not example.guessed]
+        return self._replace(scored=self.scored.take(rows), out_of_fold=self.out_of_fold[rows])
+
 
 class ClosedForm(NamedTuple):
     """How to fit: for which task, and with which settings."""
@@ -243,7 +248,11 @@ def stamp(model: Model, task: Task, inputs: Inputs) -> None:
     """Note in the model's config what it is for, how it reads examples, and which it has seen."""
     task.stamp(model)
     task.note_pixels(model, inputs)
-    seen = {example.short_digest for example in inputs.examples if example.digest}
+    seen = {
+        example.short_digest
+        for example in inputs.examples
+        if example.digest and not example.guessed
+    }
     model.config = replace(
         model.config,
         frames=inputs.views.frames if inputs.views.multi_image else None,

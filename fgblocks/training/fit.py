@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ..data.examples import UNLABELLED, Example, Examples, count, group_numbers
+from ..data.examples import Example, Examples, count, group_numbers
 from ..data.inputs import Inputs
 from ..files import locked, write_json
 from ..models.calibration import uncalibrated
@@ -21,14 +21,15 @@ from ..saving.format import check_free
 from ..tasks import splitting
 from ..tasks.classification import Classification
 from ..tasks.matching import Matching
-from ..tasks.registry import task_for_fitting
 from ..tasks.score import Score
-from ..tasks.task import Task, check_outputs
+from ..tasks.task import Task
+from . import labelling
 from .building import SpecBuilder
 from .candidates import Candidate, Limits, descriptor_width
 from .card import describe_model
 from .closed_form import ClosedForm, Fit, stamp
 from .costs import Meter
+from .few_labels import Guesser
 from .framing import describe_framing
 from .selection import Selection, select
 
@@ -49,10 +50,17 @@ class Fitted:
     score: Score | None
     folds: Score | None  # of the last fit or, for descriptors, of the search
     failures: Mapping[str, str]  # that the user can act on, by spec
-    examples: Examples = field(default_factory=lambda: Examples(()))  # fitted on, or to label
+    examples: Examples = field(default_factory=lambda: Examples(()))  # that it was fitted on
     candidates: Sequence[Candidate] = ()
     shortlist: Mapping[str, str] = field(default_factory=dict)  # specs to show, with their marks
     read: Sequence[Example] = ()  # the examples of every split
+    notes: list[str] = field(default_factory=list)  # what to know before reading a score
+
+    @property
+    def ranked_by(self) -> str:
+        """The key of the ranking's score."""
+        is_guessed = self.ranking and "agreement" in self.ranking[0]
+        return "agreement" if is_guessed else self.details["measure"]
 
     def __repr__(self) -> str:
         return f"<Fitted {self.model.spec}: {f'test {self.score}' if self.score else 'no test'}>"
@@ -76,7 +84,8 @@ def fit(options: FitOptions) -> Fitted:
             stack.enter_context(locked(out))
             check_free(out, options.overwrite)
         fitted = _fit(builder, options, out)
-    untried = [] if builder.saved else fitted.details["needs_training"]
+    # `train` starts from a spec, and from no guesses.
+    untried = [] if builder.saved or fitted.details["labels"] else fitted.details["needs_training"]
     commands = [{"spec": spec, "command": _training_command(spec, options)} for spec in untried]
     names = ("test", "ranking", "mislabelled", "to_label", "groups", "duplicates")
     result = {"spec": fitted.model.spec, **{name: getattr(fitted, name) for name in names}}
@@ -97,64 +106,60 @@ def _training_command(spec: str, options: FitOptions) -> str:
 
 
 def _fit(builder: SpecBuilder, options: FitOptions, out: Path | None) -> Fitted:
-    examples = builder.read()
-    searches = len(builder.specs) > 1 or bool(builder.bare)
-    task = task_for_fitting(examples, options.task, options.match_radius, searches)
-    task = task.with_options(balance=options.balance, taxonomy=options.taxonomy).for_data(examples)
-    log.info("%s", splitting.describe(task, examples))
-    examples = splitting.split_for_fitting(examples)
-    models, every = builder.prepare(task, examples)
-    train = {spec: own.split("train").where(splitting.is_fitted_on) for spec, own in every.items()}
-
-    fitter = ClosedForm(task, options.seed, builder.resources, mirror=builder.mirror(task))
-    selection = select(train, models, fitter, Limits(options.max_width, options.max_ms))
-    inputs, learned_from = every[selection.source], train[selection.source]
-    model = models.get(selection.spec) if not searches else None
-    model = model or builder.build(selection.spec, task, like=inputs)
-    log.info("Fitting %s on %s.", model.spec, count(learned_from.examples))
-    fit = fitter.fit(model, learned_from)
-    stamp(model, task, learned_from)
-    model.config.mirror = model.config.mirror if options.mirror is None else options.mirror
-    if framing := describe_framing(model, learned_from.examples, fit.unmirrored):
+    guesser = Guesser(builder, options)
+    read = builder.read(guesser.guesses)
+    task = guesser.task(read)
+    if options.csv:
+        labelling.check_table(task, read)
+    log.info("%s", splitting.describe(task, read))
+    examples = splitting.split_for_fitting(read, guesser.guesses)
+    model, inputs, selection, fit = _choose_and_fit(guesser, task, examples)
+    if framing := describe_framing(model, fit.examples or examples, fit.unmirrored):
         log.info("%s", framing)
     _note_gaps(model, fit)
     if out:  # Now, so that nothing after this can lose it.
         model.save_pretrained(out)
 
-    task = task.for_model(model).changed(training=learned_from.examples)
+    outputs, fit = labelling.by_key(fit.scored, fit.out_of_fold), fit.without_guesses()
+    task = task.for_model(model).changed(training=[e for e in fit.examples if not e.guessed])
     suspects = []
     if isinstance(task, Classification) and fit.scored:
         suspects = task.review(fit.out_of_fold, fit.scored)
     candidates, folds = selection.candidates, fit.score(task)
-    if not candidates and (model.output_kind == "scores" or searches):
+    if not candidates and (model.output_kind == "scores" or builder.searches):
         cost = Meter().cost(model, inputs)
         candidates = [Candidate(model.spec, descriptor_width(model), cost, folds)]
     if model.output_kind != "scores":
         folds = next((c.score for c in candidates if c.spec == model.spec), None)
+
     score, to_label, failures = None, [], selection.left_out.failed
     try:
         if scored := _scored(task, inputs):
-            _, score = task.evaluate(model, scored)
+            tested, score = task.evaluate(model, scored)
+            outputs |= labelling.by_key(scored.examples, tested) if options.csv else {}
             score.warn()
-        if unlabelled := inputs.split(UNLABELLED):
-            outputs = unlabelled.outputs(model).values
-            check_outputs(outputs, unlabelled.examples)
-            to_label = task.to_label(outputs, unlabelled.examples)
+        wanted = inputs if options.csv else inputs.where(lambda example: example.joins)
+        outputs = labelling.with_the_rest(outputs, model, wanted)
+        to_label = labelling.to_label(task, read, outputs)
     except (OSError, ValueError) as error:
         done = f"saved in {out}" if out else "fitted"
         log.warning("The model is %s, and only its scoring failed: %s", done, error)
         failures[model.spec] = f"its scoring failed: {error}"
+    if options.csv and model.spec not in failures:
+        labelling.write_table(options.csv, task, read, outputs, to_label, suspects)
     builder.report()
+    story = guesser.story(fit.examples)
     if out:
         scores = {k: s.figures for k, s in [("Test", score), ("Cross-validation", folds)] if s}
-        describe_model(out, model, task, examples, scores, builder.named, options)
+        describe_model(out, model, task, examples, scores, builder.named, options, story)
     model.freeze_backbone(False)
+
     details = _details(task, model, selection, candidates, score)
     details["cross_validation"] = folds and {"photos": len(folds.examples), **folds.figures}
-    details["framing"] = framing
+    details |= {"framing": framing, "labels": story}
     return Fitted(
         model.cpu().eval(),
-        [candidate.record(details["measure"]) for candidate in candidates],
+        [_record(candidate, details["measure"]) for candidate in candidates],
         {"photos": len(score.examples), **score.figures} if score else None,
         suspects,
         to_label,
@@ -164,11 +169,53 @@ def _fit(builder: SpecBuilder, options: FitOptions, out: Path | None) -> Fitted:
         score,
         folds,
         failures,
-        fit.examples.with_rows([*fit.examples, *examples.split(UNLABELLED)]),
+        fit.examples,
         candidates,
         selection.shortlist(),
         examples,
+        [_how_to_score(task)] if story and not folds else [],
     )
+
+
+def _choose_and_fit(
+    guesser: Guesser, task: Task, examples: Examples
+) -> tuple[Model, Inputs, Selection, Fit]:
+    """Search for the spec and fit it. Also returns its inputs, of every split."""
+    builder, options = guesser.builder, guesser.options
+    models, every = builder.prepare(task, guesser.taught(examples, task))
+    train = {spec: own.split("train").where(splitting.is_fitted_on) for spec, own in every.items()}
+    fitter = ClosedForm(task, options.seed, builder.resources, mirror=builder.mirror(task))
+    selection = select(train, models, fitter, Limits(options.max_width, options.max_ms))
+
+    inputs, learned_from = every[selection.source], train[selection.source]
+    model = models.get(selection.spec) if not builder.searches else None
+    model = model or builder.build(selection.spec, task, like=inputs)
+    if guesser.names:
+        fit = guesser.self_train(model, task, inputs, learned_from.grouped().examples)
+    else:
+        log.info("Fitting %s on %s.", model.spec, count(learned_from.examples))
+        fit = fitter.fit(model, learned_from)
+        if guesser.self_trains:
+            fit = guesser.self_train(model, task, inputs, fit.examples)
+    stamp(model, task, inputs.with_examples(fit.examples) if guesser.guesses else learned_from)
+    model.config.mirror = model.config.mirror if options.mirror is None else options.mirror
+    return model, inputs, selection, fit
+
+
+def _how_to_score(task: Task) -> str:
+    return (
+        "The folds give no score, since a guess is never scored as a label, and the probabilities "
+        f"are not calibrated. Two labels a class, {2 * len(task.names):,} in all, give a score."
+    )
+
+
+def _record(candidate: Candidate, measure: str) -> dict[str, Any]:
+    """Describe a candidate. Against guessed labels, its score is only their `agreement`."""
+    record = candidate.record(measure)
+    if candidate.score and any(example.guessed for example in candidate.score.examples):
+        unknown = dict.fromkeys((measure, "interval", "held_out_loss"))
+        return record | unknown | {"agreement": record[measure]}
+    return record
 
 
 def _scored(task: Task, inputs: Inputs) -> Inputs:
@@ -193,7 +240,7 @@ def _note_gaps(model: Model, fit: Fit) -> None:
 
 def _groups(examples: Examples) -> dict[str, Any]:
     source = "none" if examples.grouping == "auto" else examples.grouping
-    return {"source": source, "count": max(group_numbers(examples)) + 1}
+    return {"source": source, "count": max(group_numbers(examples), default=-1) + 1}
 
 
 def _sample_in_words(task: Task, candidates: Sequence[Candidate]) -> str | None:
@@ -215,15 +262,18 @@ def _details(
 ) -> dict[str, Any]:
     scores = [score for score in (*(c.score for c in candidates), test) if score]
     measure = scores[0].measure if scores else task.watched or "top1"
+    is_taught = bool(scores) and any(example.guessed for example in scores[0].examples)
     failed = selection.left_out.failed | selection.left_out.too_large
     return {
         "task": task.name,
         "description": in_words(model),
         "measure": measure,
-        "method": task.method,
+        "method": "agreement with the teacher in five-fold cross-validation"
+        if is_taught
+        else task.method,
         "ranked_on": _sample_in_words(task, candidates),
         "baseline": selection.baseline,
-        "screened": [candidate.record(measure) for candidate in selection.screened],
+        "screened": [_record(candidate, measure) for candidate in selection.screened],
         "failed": [{"spec": spec, "error": why} for spec, why in failed.items()],
         "needs_training": selection.left_out.needs_training,
     }

@@ -29,7 +29,11 @@ log = logging.getLogger("fgblocks")
 
 
 def read_examples(
-    options: Any, multi_image: bool | None, model: Model | None, specs: Sequence[Any] = ()
+    options: Any,
+    multi_image: bool | None,
+    model: Model | None,
+    specs: Sequence[Any] = (),
+    guesses: bool = False,
 ) -> Examples:
     """Read `options.data` as the other options say. `model` is one that exists already."""
     for_head = not model.pretrained_cfg if model else any(map(is_head, specs))
@@ -44,6 +48,7 @@ def read_examples(
         groups=options.groups,
         crop_to_box=options.crop_to_box,
         model=model,
+        guesses=guesses,
         cache=getattr(options, "cache", None),
     )
 
@@ -131,14 +136,17 @@ def check_targets(model: Model, inputs: Inputs) -> None:
             ) from None
 
 
-def class_resources(options: ModelOptions, task: Task, examples: Examples) -> dict[str, Any]:
-    """Return the class embeddings for calibration, with those that are files read."""
+def class_resources(
+    options: ModelOptions, task: Task, examples: Examples, spec: str
+) -> dict[str, Any]:
+    """Return the class embeddings for the calibration of `spec`, with the files among them read."""
     names = task.names or sorted({example.label for example in examples} - {""})
-    tables = []
-    for table in options.class_embeddings:
-        if isinstance(table, str | os.PathLike):
-            (table,) = read_class_embeddings([str(table)], names)["class_embeddings"]
-        tables.append(table)
+    tables = [
+        read_class_embeddings(str(table), names, first_term(spec).name)
+        if isinstance(table, str | os.PathLike)
+        else table
+        for table in options.class_embeddings
+    ]
     return {"class_embeddings": tables} if tables else {}
 
 

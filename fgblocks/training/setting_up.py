@@ -73,7 +73,7 @@ def set_up(
     # The start forgets what the classifier was fitted on only if it fits that again.
     fitted_on = model.config.fitted_on if recipe.start != "fitted" else None
     seen = saved["seen"] if saved else [*(model.config.tuned_on or ()), *(fitted_on or ())]
-    resources = preparing.class_resources(options, task, examples)
+    resources = preparing.class_resources(options, task, examples, model.spec)
     # Workers hold a copy of the examples, so they start only once those are split.
     threads = replace(runtime, workers=0)
     inputs = preparing.make_inputs(

@@ -136,7 +136,11 @@ def _start(run: Run, source: Model | str) -> None:
         log.info("Start (epoch 0): validation %s", _described(run, score))
     if score and not run.inputs.split("test"):
         score.warn()
-    if run.recipe.temporary_classifier and isinstance(source, Model) and source.config.fitted_on:
+    if (
+        run.recipe.temporary_classifier
+        and isinstance(source, Model)
+        and source.config.fitted_on is not None
+    ):
         run.admit(copy.deepcopy(source))
 
 

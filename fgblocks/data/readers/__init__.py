@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from ..examples import Example, Examples
+from ..examples import UNLABELLED, Example, Examples
 from . import coco, folders, lists, memory, tables, voc, yolo
 from .source import Source
 
@@ -45,6 +46,10 @@ def list_examples(source: Source, layouts: Iterable[str]) -> Examples:
     if source.columns and layout and layout not in TABULAR:
         raise ValueError(
             f"--column names the headers of a table, but {source.path} is read as {listed.layout}"
+        )
+    if listed.labelled or source.guesses:
+        listed = listed.with_rows(
+            row if row.label else replace(row, split=UNLABELLED, joins=row.split) for row in listed
         )
     if any(row.box for row in listed):
         are_objects = layout in DETECTIONS or _has_several_objects(listed)

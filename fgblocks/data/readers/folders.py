@@ -41,7 +41,10 @@ def read(source: Source) -> Examples | None:
         for role, folder in _by_role(part, skipped)
         for path, label, in_set in _by_class(folder, multi_image, bool(source.layout))
     ]
-    rows = _with_one_truth(rows, root.path, skipped)
+    if source.guesses:
+        rows = [replace(row, label="") if _is_no_class(row.label) else row for row in rows]
+    else:
+        rows = _with_one_truth(rows, root.path, skipped)
     if len({row.label for row in rows}) == 1 and rows[0].label:
         rows = _with_one_class(rows, multi_image)
     return Examples(rows, str(source.path), _layout(rows, [f.name for _, f in splits]))
@@ -168,6 +171,10 @@ def _with_one_truth(rows: list[Example], source: Path, skipped: Skipped) -> list
         )
     skipped.add_all((e.path for e in rows if not e.label), "in no class folder")
     return [row for row in rows if row.label]
+
+
+def _is_no_class(label: str) -> bool:
+    return label.casefold() in ("unlabelled", "unlabeled") or names_no_class(label)
 
 
 def _with_one_class(rows: list[Example], multi_image: bool) -> list[Example]:

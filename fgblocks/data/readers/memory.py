@@ -59,7 +59,7 @@ def read(source: Source) -> Examples | None:
     cells = ([text_of(record.get(name)) for name in header] for record in records)
     table = _Rows(Path("the data"), [Row(0, header), *map(Row, rows, cells)])
     found = from_table(source, table, {})
-    if source.needs_truth and not (found.labelled or found.has_roles or found[0].position):
+    if source.misses_truth(found):
         log.warning('The data has no labels. Pass (images, labels), or columns={"label": ...}.')
     examples = [replace(example, item=items.get(example.path)) for example in found]
     if names:  # Only now, since a table would respell them.

@@ -13,7 +13,7 @@ from typing import Any
 from ...files import File
 from ...models.model import Model
 from ...photos.images import upright_size
-from ..examples import UNLABELLED, Example, Examples, clean_name
+from ..examples import Example, Examples, clean_name
 from ..listing import Folder, Skipped, is_hidden, is_stored, list_folder, may_be_image
 from ..tables import MAX_BYTES
 
@@ -31,6 +31,7 @@ class Source:
     model: Model | None = None  # one that exists, which names numbered labels and may expect crops
     for_head: bool = False  # whether a folder's .npy files are meant, and not its photos
     needs_truth: bool = True  # whether to point out that labels seem to have been missed
+    guesses: bool = False  # whether a model will label the rows that have no label
     keep_order: bool = False  # whether results must come in the order of the user's rows
     skipped: Skipped = field(default_factory=Skipped)
 
@@ -88,11 +89,15 @@ class Source:
             known = set(map(os.path.abspath, {*self.skipped.causes, *(row.path for row in rows)}))
             others = (p for p in self.folder.all_files() if os.path.abspath(p) not in known)
             self.skipped.add_all(others, f"not listed in {layout}")
-        if any(row.label for row in rows):
-            rows = [row if row.label else replace(row, split=UNLABELLED) for row in rows]
-            if not self.keep_order:  # Else the order would decide which rows are held out.
-                rows = sorted(rows, key=lambda row: row.path)
+        if (self.guesses or any(row.label for row in rows)) and not self.keep_order:
+            # Else the order would decide which rows are held out.
+            rows = sorted(rows, key=lambda row: row.path)
         return Examples(rows, str(self.path), layout, several_labels=several_labels)
+
+    def misses_truth(self, found: Examples) -> bool:
+        """Whether the rows say nothing to learn from or score by, although they should."""
+        has_truth = found.labelled or found.has_roles or found[0].position
+        return self.needs_truth and not (self.guesses or has_truth)
 
     def nothing_in(self, place: str) -> ValueError:
         wanted = "video or set of photos" if self.multi_image else "image"

@@ -1,6 +1,7 @@
 """A table with one row for each file, or for each box in a file, given or found with the photos."""
 
 import logging
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,7 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from ..examples import UNLABELLED, Example, Examples, clean_name
+from ..examples import Example, Examples, clean_name
 from ..names import names_no_class, role_named, split_named, split_within, splits_among
 from ..positions import position_on_earth
 from ..tables import NOTE_HEADERS, Row, Table, read_table
@@ -40,7 +41,7 @@ def read(source: Source) -> Examples | None:
     if not file:
         return None
     found = from_table(source, read_table(file), source.columns or {})
-    if source.needs_truth and not (found.labelled or found.has_roles or found[0].position):
+    if source.misses_truth(found):
         log.warning("%s has no labels. If it holds them, add --column label=HEADER.", file)
     return source.listed(found.rows, found.layout, found.several_labels)
 
@@ -93,7 +94,7 @@ def read_metadata(source: Source) -> Examples | None:
 def from_table(source: Source, table: Table, columns: Mapping[str, str]) -> Examples:
     """Make an example of each row. `columns` gives the table's own header for any of ours."""
     records = _records(table, columns)
-    names = [record["path"].replace("\\", "/") for _, record in records]
+    names = [os.path.expanduser(record["path"].replace("\\", "/")) for _, record in records]
     is_search = source.path or source.images  # Paths in memory start from the working folder.
     paths = find_photos(source, table.path, names) if is_search else map(Path, names)
     column = _label_column(table, records)
@@ -109,11 +110,13 @@ def from_table(source: Source, table: Table, columns: Mapping[str, str]) -> Exam
         if not record["path"]:
             raise table.error(row, "each row needs a path")
         label = _label(table, row, record, column)
-        split = UNLABELLED if labelled and not label else _split(table, row, record)
-        needs_role = "role" in record and (record["role"] or split in ("all", "test"))
+        awaits = not label and (labelled or source.guesses)  # It may lack a split and a role too.
+        split = "all" if awaits and not record.get("split") else _split(table, row, record)
+        is_scored = not awaits and split != "train"
+        needs_role = "role" in record and (record["role"] or (is_scored and split != "val"))
         if needs_role and not role and not only_labels:
             raise table.error(row, f"role must be query or database, found {record['role']!r}")
-        if flagged and not role and split not in ("train", UNLABELLED):
+        if flagged and not role and is_scored:
             raise table.error(row, "is_query or is_gallery must be true outside the train split")
         example = Example(
             path,

@@ -8,11 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ..backbones.backbone import has_random_backbone
-from ..data.cache import FeatureCache
-from ..data.examples import Example, Examples, count, first_few
-from ..data.inputs import Inputs
-from ..data.reading import Unusable, gather
-from ..data.views import note_boxes
 from ..files import File
 from ..models.calibration import uncalibrated
 from ..models.extractor import Extractor
@@ -20,6 +15,11 @@ from ..models.load import load_model
 from ..models.model import Model
 from ..options.shared import RunOptions
 from ..runtime import Runtime
+from .cache import FeatureCache
+from .examples import Example, Examples, count, first_few
+from .inputs import Inputs
+from .reading import Unusable, gather
+from .views import note_boxes
 
 log = logging.getLogger("fgblocks")
 
