@@ -31,7 +31,7 @@ def rows(folder):
 
 def test_it_has_the_options_and_defaults_of_fit():
     theirs = {n: p.default for n, p in inspect.signature(fgblocks.fit).parameters.items()}
-    for name in ("specs", "data", "out", "overwrite", "json", "report", "task"):
+    for name in ("specs", "data", "out", "overwrite", "json", "report", "csv", "task"):
         del theirs[name]
     del theirs["radius"], theirs["tolerance"]  # Only places have these.
     assert ImageClassifier().get_params() == theirs | {"spec": "resnet18"}

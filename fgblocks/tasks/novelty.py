@@ -46,7 +46,7 @@ class OpenSetTask(Task):
         So a model that has learned from blank frames, such as an empty class, still knows them.
         """
         model.config.least_contrast = None
-        if _has_pixels(inputs):
+        if inputs and _has_pixels(inputs):
             size = max(SAMPLE, 3 * len(self.names))
             sample = inputs.take(spread_over_classes(self.strata(inputs.examples), size, seed=0))
             plainest = float(_contrasts(sample).min())

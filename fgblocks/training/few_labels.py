@@ -16,7 +16,8 @@ from ..models.model import Model
 from ..ops.numerics import l2_normalize
 from ..options.commands import FitOptions
 from ..spec.parser import Term, parse, unparse
-from ..tasks.classification import Classification
+from ..tasks.classification import Classification, fit_temperature
+from ..tasks.novelty import fit_threshold
 from ..tasks.registry import task_for_fitting
 from ..tasks.sampling import spread_over_classes
 from ..tasks.task import Task, check_outputs
@@ -190,6 +191,17 @@ class Guesser:
     def _inputs(self, model: Model, examples: Examples) -> Inputs:
         runtime, options = self.builder.runtime, self.options
         return inputs_for(model, examples, runtime, options.cache, frames=options.frames)
+
+
+def calibrated_by_labels(model: Model, task: Task, fit: Fit) -> Fit:
+    """Set the temperature by the true labels, if any: agreeing is easier than being right."""
+    if not (checked := fit.without_guesses()).scored:
+        return fit
+    outputs, before = fit.out_of_fold, model.config.temperature
+    temperature = fit_temperature(checked.out_of_fold.double(), task.targets(checked.scored))
+    model.config.temperature = before * temperature
+    model.config.novelty_threshold = fit_threshold(outputs / temperature)
+    return fit._replace(out_of_fold=outputs / temperature)
 
 
 def _open_teacher(options: FitOptions) -> Model | None:

@@ -29,7 +29,7 @@ from .candidates import Candidate, Limits, descriptor_width
 from .card import describe_model
 from .closed_form import ClosedForm, Fit, stamp
 from .costs import Meter
-from .few_labels import Guesser
+from .few_labels import Guesser, calibrated_by_labels
 from .framing import describe_framing
 from .selection import Selection, select
 
@@ -197,6 +197,8 @@ def _choose_and_fit(
         fit = fitter.fit(model, learned_from)
         if guesser.self_trains:
             fit = guesser.self_train(model, task, inputs, fit.examples)
+        elif guesser.teacher:
+            fit = calibrated_by_labels(model, task, fit)
     stamp(model, task, inputs.with_examples(fit.examples) if guesser.guesses else learned_from)
     model.config.mirror = model.config.mirror if options.mirror is None else options.mirror
     return model, inputs, selection, fit
