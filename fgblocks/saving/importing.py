@@ -5,7 +5,7 @@ An importer is a function `(state, input_size) -> Imported | None` in the entry-
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,15 +16,6 @@ from ..files import File
 from ..spec import registry
 
 GROUP = "fgblocks.importers"
-# A key of each layout that fgblocks-places reads, to say what to install.
-_PLACES_KEYS = {
-    "aggregator.score.0.weight": "SALAD",
-    "aggregator.agg.score.0.weight": "MegaLoc",
-    "aggregator.boqs.0.queries": "BoQ",
-    "aggregator.row_proj.weight": "MixVPR",
-    "aggregator.channel_pool.weight": "Conv-AP",
-    "aggregation.1.p": "CosPlace or EigenPlaces",
-}
 # A network that was wrapped in nn.Sequential has numbers in place of its children's names.
 _RESNET_CHILDREN = {"0": "conv1", "1": "bn1", **{str(i + 3): f"layer{i}" for i in range(1, 5)}}
 # By the blocks in layer2 and layer3, and whether they are bottlenecks.
@@ -63,10 +54,6 @@ class Imported:
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
 
 
-class _BrokenImporter(Exception):
-    """An importer crashed, as opposed to refusing the file."""
-
-
 def translate(path: File, size: tuple[int, int] | None) -> Imported:
     """Ask every importer, so that one that is broken or half right hides no other.
 
@@ -77,17 +64,26 @@ def translate(path: File, size: tuple[int, int] | None) -> Imported:
     for prefix in dict.fromkeys(("", shared_prefix(state))):
         inner = {key.removeprefix(prefix): value for key, value in state.items()}
         for entry in importers:
+            origin = f"the importer {entry.name!r} of the distribution {entry.distribution}"
             try:
-                if imported := _ask(entry, inner, size):
+                if imported := _ask(entry.load(), inner, size):
                     found[entry.qualified] = imported
-            except _BrokenImporter as error:
-                crashes[entry.qualified] = str(error)
+            except KeyError as error:
+                refusals[origin] = f"it lacks the key {error}, which {origin} needs"
             except ValueError as error:
-                refusals[entry.qualified] = str(error)
+                refusals[origin] = f"{origin} refuses it: {error}"
+            except (Exception, SystemExit) as error:
+                crashes[origin] = f"{origin} failed: {error!r}"
         if found:
             break
     else:
-        causes = [*(refusals.values() or [_unknown(state, importers)]), *crashes.values()]
+        unknown = (
+            f"it has an unknown layout, with keys such as {', '.join(list(state)[-4:])}. "
+            f"The importers asked were: {', '.join(entry.qualified for entry in importers)}. "
+            "SALAD, MegaLoc, BoQ, MixVPR, Conv-AP, CosPlace and EigenPlaces need the plugin "
+            "fgblocks-places. In a checkout of fgblocks, run: pip install ./plugins/fgblocks-places"
+        )
+        causes = [*(refusals.values() or [unknown]), *crashes.values()]
         raise ValueError(f"cannot import {path}: {'. Also, '.join(causes)}")
     if len(found) > 1:
         raise ValueError(f"{' and '.join(found)} both import {path}; uninstall one of them")
@@ -98,50 +94,21 @@ def translate(path: File, size: tuple[int, int] | None) -> Imported:
     return found.popitem()[1]
 
 
-def _ask(
-    entry: registry.Entry, state: Mapping[str, Any], size: tuple[int, int] | None
-) -> Imported | None:
+def _ask(importer: Any, state: Mapping[str, Any], size: tuple[int, int] | None) -> Imported | None:
     """Run one importer. None means another layout; keys that it leaves over are an error."""
-    origin = f"the importer {entry.name!r} of the distribution {entry.distribution}"
-    try:
-        importer = entry.load()
-    except (Exception, SystemExit) as error:
-        raise _BrokenImporter(f"{origin} failed to import: {error!r}") from error
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
     others = [key for key in state if key not in tensors]
-    try:
-        imported = importer(tensors, size)
-    except KeyError as error:
-        raise ValueError(f"it lacks the key {error}, which {origin} needs") from error
-    except ValueError as error:
-        raise ValueError(f"{origin} refuses it: {error}") from error
-    except Exception as error:
-        raise _BrokenImporter(f"{origin} failed on it: {error!r}") from error
-    if imported is None:
+    if (imported := importer(tensors, size)) is None:
         return None
     if not isinstance(imported, Imported):
-        raise _BrokenImporter(f"{origin} gave a {type(imported).__name__}, not fgblocks.Imported")
+        raise TypeError(f"it gave a {type(imported).__name__}, not fgblocks.Imported")
     if left := [*tensors, *others]:
         more = f" and {len(left) - 8} more" if len(left) > 8 else ""
-        raise ValueError(f"it has keys that {origin} does not explain: {', '.join(left[:8])}{more}")
+        raise ValueError(f"there are keys that it does not explain: {', '.join(left[:8])}{more}")
     if imported.backbone is None:
         spec, weights = _torchvision_backbone(imported.backbone_weights)
         return replace(imported, backbone=spec, backbone_weights=weights)
     return imported
-
-
-def _unknown(state: Mapping[str, Any], importers: Sequence[registry.Entry]) -> str:
-    methods = (name for end, name in _PLACES_KEYS.items() for key in state if key.endswith(end))
-    method = next(methods, None)
-    if method and all(entry.distribution != "fgblocks-places" for entry in importers):
-        return (
-            f"it looks like {method}, which import_checkpoint reads through the plugin "
-            "fgblocks-places. In a checkout of fgblocks, run: pip install ./plugins/fgblocks-places"
-        )
-    return (
-        f"it has an unknown layout, with keys such as {', '.join(list(state)[-4:])}. "
-        f"The importers asked were: {', '.join(entry.qualified for entry in importers)}"
-    )
 
 
 def _torchvision_backbone(weights: Mapping[str, Tensor]) -> tuple[str, dict[str, Tensor]]:

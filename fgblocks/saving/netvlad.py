@@ -1,7 +1,7 @@
 """The importer of other projects' NetVLAD checkpoints."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,8 +10,7 @@ from .importing import Imported
 DEFAULT_SIZE = (480, 640)
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     backbone: str
     assignment: str
     centres: str

@@ -178,9 +178,9 @@ def test_loading_is_strict(install, file, state, extra, message):
 @pytest.mark.parametrize(
     ("load", "message"),
     [
-        (missing, "failed to import.*gone"),
-        (lambda: lambda state, size: 1 / 0, "failed on it: ZeroDivisionError"),
-        (lambda: lambda state, size: state, "gave a dict"),
+        (missing, "failed: ModuleNotFoundError.*gone"),
+        (lambda: lambda state, size: 1 / 0, "failed: ZeroDivisionError"),
+        (lambda: lambda state, size: state, "failed: .*gave a dict"),
     ],
 )
 def test_a_broken_importer_is_named_and_stops_no_other(install, file, caplog, load, message):
