@@ -21,7 +21,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ..files import check_replaceable, check_writable, digest, file_digest, shareable, writing
@@ -43,15 +42,14 @@ class DescriptorFiles:
 
     @classmethod
     def open(cls, npy: Path) -> Self:
-        rows, about = map_rows(npy), _about(about_file(npy))
-        if not paths_file(npy).is_file():
+        rows, about, txt = map_rows(npy), _about(about_file(npy)), paths_file(npy)
+        if not txt.is_file():
+            raise ValueError(f"{txt} is missing; `fgblocks embed` lists the paths there")
+        listing = txt.read_bytes()
+        lines = listing.replace(b"\r\n", b"\n").removesuffix(b"\n").split(b"\n")
+        if len(lines) != len(rows):
             raise ValueError(
-                f"{paths_file(npy)} is missing; `fgblocks embed` lists the paths there"
-            )
-        listing = paths_file(npy).read_bytes()
-        if len(lines := _lines(listing)) != len(rows):
-            raise ValueError(
-                f"{npy} has {len(rows)} rows, but {paths_file(npy)} lists {len(lines)} paths; "
+                f"{npy} has {len(rows)} rows, but {txt} lists {len(lines)} paths; "
                 "run `fgblocks embed` again"
             )
         if about.get("rows") != _rows_digest(rows):
@@ -60,7 +58,7 @@ class DescriptorFiles:
             log.warning(
                 "%s has changed since `fgblocks embed` wrote it. Unless its lines are in the same "
                 "order, the matches get wrong names.",
-                paths_file(npy),
+                txt,
             )
         return cls(npy, rows, lines, about)
 
@@ -132,32 +130,22 @@ def write_descriptors(
     # A relative path is listed as it was typed, unless it climbs out of the working folder.
     start = npy.parent if all(path.is_absolute() for path in paths) else Path.cwd()
     names = (shareable(p, start) if p.is_absolute() or ".." in p.parts else p for p in paths)
-    listing = b"".join(os.fsencode(name) + b"\n" for name in names)
-    targets = {"rows": npy} | ({} if pca is None else local_files(npy))
-    outdated = set() if pca is not None else _own_files(npy) & {*local_files(npy).values()}
-    # All are drafted before the first replaces anything.
-    with (
-        writing(about_file(npy), listed=False) as about_draft,
-        writing(paths_file(npy), listed=False) as paths_draft,
-        ExitStack() as stack,
-    ):
-        drafts = {
-            key: stack.enter_context(writing(file, listed=False)) for key, file in targets.items()
-        }
+    arrays = {"rows": npy} | ({} if pca is None else local_files(npy))
+    outdated = _own_files(npy) - {about_file(npy), paths_file(npy), *arrays.values()}
+    # All are drafted before the first replaces anything, and the JSON is renamed last.
+    with writing(about_file(npy), listed=False) as json_draft, ExitStack() as stack:
+        files = {"paths": paths_file(npy), **arrays}
+        drafts = {key: stack.enter_context(writing(files[key], listed=False)) for key in files}
+        drafts["paths"].write_bytes(b"".join(os.fsencode(name) + b"\n" for name in names))
         for batch in batches:
-            for draft, part in zip(drafts.values(), batch, strict=False):
-                _append(draft, part, len(paths))
+            for key, part in zip(arrays, batch, strict=False):
+                _append(drafts[key], part, len(paths))
         if pca is not None:
             _append(drafts["pca"], pca, len(pca))
-        paths_draft.write_bytes(listing)
-        about = {
-            "format": FORMATS[-1],
-            "folder": shareable(start, npy.parent),
-            **{key: _rows_digest(_mapped(draft)) for key, draft in drafts.items()},
-            "paths": digest(listing),
-        }
+        about = {"format": FORMATS[-1], "folder": shareable(start, npy.parent)}
+        about |= {key: _digest(key, draft) for key, draft in drafts.items()}
         about |= origin | {"spec": shareable_spec(origin["spec"])}
-        about_draft.write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+        json_draft.write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
     for file in outdated:
         file.unlink()
 
@@ -186,9 +174,7 @@ def _own_files(npy: Path) -> set[Path]:
     # A run that was killed between its renames has left the JSON of its files as a draft.
     drafts = file.parent.glob(glob.escape(f".new-{file.name}-") + "*/*")
     own = {one for json_file in (file, *drafts) for one in _described(npy, _about(json_file))}
-    if _about(file):
-        return own | {file}
-    return own | ({npy, paths_file(npy)} if _is_of_first_version(npy) else set())
+    return own | {file} if _about(file) else own
 
 
 def _described(npy: Path, about: dict[str, Any]) -> set[Path]:
@@ -196,8 +182,7 @@ def _described(npy: Path, about: dict[str, Any]) -> set[Path]:
     found = set()
     for key, file in {"rows": npy, "paths": paths_file(npy), **local_files(npy)}.items():
         with suppress(OSError, ValueError):
-            actual = file_digest(file) if key == "paths" else _rows_digest(_mapped(file))
-            if about.get(key) == actual:
+            if about.get(key) == _digest(key, file):
                 found.add(file)
     return found
 
@@ -211,23 +196,12 @@ def _about(file: Path) -> dict[str, Any]:
     return {}
 
 
-def _is_of_first_version(npy: Path) -> bool:
-    """Whether these are float32 rows and the path of a photo for each, as version 0.1 wrote."""
-    try:
-        rows, lines = map_rows(npy), _lines(paths_file(npy).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return False
-    paths, suffixes = [Path(os.fsdecode(line)) for line in lines], Image.registered_extensions()
-    is_listing = all(path.suffix.lower() in suffixes or os.path.exists(path) for path in paths)
-    return rows.dtype == torch.float32 and len(paths) == len(rows) and is_listing
-
-
 def _expanded(name: str) -> Path:
     return Path(name).expanduser() if Path(name).parts[:1] == ("~",) else Path(name)
 
 
-def _lines(listing: bytes) -> list[bytes]:
-    return listing.replace(b"\r\n", b"\n").removesuffix(b"\n").split(b"\n")
+def _digest(key: str, file: Path) -> str:
+    return file_digest(file) if key == "paths" else _rows_digest(_mapped(file))
 
 
 def _rows_digest(rows: Tensor) -> str:

@@ -26,11 +26,8 @@ def test_descriptors_come_with_their_paths(classifier, data, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["d.fgblocks.json", "d.npy", "d.txt"]
 
 
-@pytest.mark.parametrize("by_release", [False, True])
-def test_an_earlier_output_is_replaced(embedder, data, tmp_path, by_release):
+def test_an_earlier_output_is_replaced(embedder, data, tmp_path):
     run("embed", embedder, data / "test", "--out", tmp_path / "d.npy")
-    if by_release:
-        (tmp_path / "d.fgblocks.json").unlink()
     (tmp_path / "d.json").write_text("mine")
     run("embed", embedder, data / "test/blue", "--out", tmp_path / "d.npy", "--normalize")
     assert np.linalg.norm(np.load(tmp_path / "d.npy"), axis=1) == pytest.approx([1] * 3)
@@ -45,6 +42,7 @@ def test_an_earlier_output_is_replaced(embedder, data, tmp_path, by_release):
         (None, "d.fgblocks.json", "[1]"),
         ("ours", "d.txt", "a.jpg\nb.jpg\nc.jpg\n"),
         ("the user's", "d.txt", "crow\ncrow\nraven\n"),
+        ("the user's", "d.txt", "a.jpg\nb.jpg\nc.jpg\n"),
     ],
 )
 def test_a_file_of_the_user_is_kept(embedder, data, tmp_path, earlier, name, text):
