@@ -65,13 +65,18 @@ class Option:
             raise ValueError(f"{flag} must be one of {', '.join(self.choices)}, got {value!r}")
         if self.min is None:
             return
-        is_whole = int in (annotation, *get_args(annotation))
-        kind, words = (Integral, "a whole number") if is_whole else (Real, "a number")
-        words += f" from {self.min} to {self.max:,}" if self.max else f" of {self.min} or more"
+        kind = int if int in (annotation, *get_args(annotation)) else float
         for one in value if isinstance(value, Iterable) else [value]:
-            is_number = isinstance(one, kind) and not isinstance(one, bool) and math.isfinite(one)
-            if not is_number or not self.min <= one <= (self.max or math.inf):
-                raise ValueError(f"{flag} must be {words}, got {one!r}")
+            check_number(flag, one, kind, self.min, self.max or math.inf)
+
+
+def check_number(name: str, value: Any, kind: type, least: float, most: float) -> None:
+    """Refuse all but a finite number of this `kind`, int or float, within the bounds."""
+    base, words = (Integral, "a whole number") if kind is int else (Real, "a number")
+    is_number = isinstance(value, base) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most and value < math.inf):
+        bounds = f"from {least} to {most:,}" if most < math.inf else f"of {least} or more"
+        raise ValueError(f"{name} must be {words} {bounds}, got {value!r}")
 
 
 def command(
@@ -91,14 +96,12 @@ def command(
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             options: Any = kind(*args, **kwargs)
-            outputs = {}
             for name, option, value in declared(options):
                 if value is not None:
                     option.check(name, value, signature.parameters[name].annotation)
-                if option.role == "output":
-                    outputs[name] = value
             _guard_outputs(options)
             if not is_first_process():
+                outputs = (name for name, option, _ in declared(options) if option.role == "output")
                 options = replace(options, **dict.fromkeys(outputs))
             return function(options)
 

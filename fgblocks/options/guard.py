@@ -6,6 +6,7 @@ whether those are ours.
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -71,15 +72,13 @@ def guard(outputs: Sequence[Output], models: Any, data: Any) -> None:
 
 def _check_apart(outputs: Sequence[Output]) -> None:
     """Refuse a file that is also another output, or the folder of one. Folders may be shared."""
-    for output in outputs:
-        for other in (other for other in outputs if other is not output):
-            theirs = [other.path, *other.files, *other.path.resolve().parents]
-            for file in output.files:
-                if _identity(file) in map(_identity, theirs):
-                    raise ValueError(
-                        f"{file} is named for two outputs, {output.flag} and {other.flag}; "
-                        "give each a place of its own"
-                    )
+    for output, other in permutations(outputs, 2):
+        theirs = set(map(_identity, [other.path, *other.files, *other.path.resolve().parents]))
+        if shared := [file for file in output.files if _identity(file) in theirs]:
+            raise ValueError(
+                f"{shared[0]} is named for two outputs, {output.flag} and {other.flag}; "
+                "give each a place of its own"
+            )
 
 
 def _identity(path: Path) -> object:

@@ -1,17 +1,18 @@
 """The files in a model's folder: which of them fgblocks wrote, and which belong to its run."""
 
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ..files import check_replaceable
+from ..files import check_replaceable, locked
 
 CONFIG, WEIGHTS, CHECKPOINT, LOGS = "config.json", "model.safetensors", "checkpoint.pt", "logs"
 RECIPE, EVENTS_SUFFIX = "recipe.toml", ".fgblocks"
 # The folders in which this process is training. A model that is saved there is the run's own.
-running: set[Path] = set()
+_running: set[Path] = set()
 
 
 def check_model_files(folder: Path) -> None:
@@ -33,10 +34,40 @@ def is_checkpoint(path: Path) -> bool:
     return False
 
 
+@contextmanager
+def claimed(out: Path, overwrite: bool, resume: bool) -> Iterator[None]:
+    """Hold `out` for one run, unless that would replace an earlier one unasked."""
+    with locked(out):
+        check_model_files(out)
+        check_replaceable(out / RECIPE)
+        resumable = (out / CHECKPOINT).exists()
+        if not (resume and resumable):  # `read_checkpoint` says what is wrong with that one.
+            check_replaceable(out / CHECKPOINT, is_checkpoint)
+            if not overwrite and (resumable or holds_model(out)):
+                way = "--resume continues it" if resumable else "it cannot be resumed"
+                raise ValueError(f"{out} already holds a run: {way}, and --overwrite replaces it")
+        _running.add(place := out.resolve())
+        try:
+            yield
+        finally:
+            _running.remove(place)
+
+
+def log_scalars(out: Path, epoch: int, scalars: Mapping[str, float]) -> None:
+    from torch.utils.tensorboard import SummaryWriter
+
+    if epoch == 1:
+        _remove_logs(out)  # of an overwritten run
+    # The purge hides what a killed run logged for this epoch and later ones.
+    with SummaryWriter(str(out / LOGS), purge_step=epoch, filename_suffix=EVENTS_SUFFIX) as writer:
+        for name, value in scalars.items():
+            writer.add_scalar(name, value, epoch)
+
+
 def remove_run(folder: Path) -> None:
     """Delete the run that made the folder's model, which `--resume` would otherwise bring back."""
-    if folder.resolve() not in running:
-        remove_logs(folder)
+    if folder.resolve() not in _running:
+        _remove_logs(folder)
         with suppress(ValueError):  # It is the user's.
             check_replaceable(folder / RECIPE)
             (folder / RECIPE).unlink(missing_ok=True)
@@ -44,7 +75,7 @@ def remove_run(folder: Path) -> None:
             (folder / CHECKPOINT).unlink()
 
 
-def remove_logs(folder: Path) -> None:
+def _remove_logs(folder: Path) -> None:
     for events in folder.glob(f"{LOGS}/events.out.tfevents.*{EVENTS_SUFFIX}"):
         events.unlink()
     with suppress(OSError):  # It holds files of the user's, or is not there.

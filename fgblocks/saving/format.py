@@ -131,12 +131,9 @@ def _damaged(path: Path, cause: str = "its checksum is not the saved one") -> Va
 
 def _earlier_is_current(folder: Path) -> bool:
     """Whether a save stopped between its first rename and its last."""
-    earlier, values = folder / _EARLIER, folder / CONFIG
-    return (
-        earlier.exists()
-        and values.exists()
-        and file_digest(earlier).encode() in values.read_bytes()
-    )
+    earlier, config = folder / _EARLIER, folder / CONFIG
+    both = earlier.exists() and config.exists()
+    return both and file_digest(earlier).encode() in config.read_bytes()
 
 
 def _settle(folder: Path) -> None:

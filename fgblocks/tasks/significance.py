@@ -2,6 +2,7 @@
 
 import math
 
+from scipy import stats
 from torch import Tensor
 
 from .score import standard_error
@@ -14,12 +15,6 @@ def p_value(first: Tensor, second: Tensor, groups: Tensor, models: int = 2) -> f
     stand alone. With more, it is Welch's test. The best of many `models` leads the others by
     chance, which Tukey's range allows for.
     """
-    from scipy import stats
-
-    if first.shape[1] != second.shape[1]:
-        raise ValueError(
-            f"a paired test needs the same examples, got {first.shape[1]} and {second.shape[1]}"
-        )
     gaps = first.double().mean(0) - second.double().mean(0)
     if len(first) == len(second) == 1:
         sums = groups.bincount(gaps)
@@ -42,14 +37,12 @@ def _welch(gaps: Tensor, groups: Tensor, by_seed: list[Tensor]) -> tuple[float, 
     A variance from two or three seeds is often far too small, and the usual degrees are then far
     too many. So they are worked out with that variance at its upper 75% confidence bound.
     """
-    from scipy.stats import chi2
-
     variance = standard_error(gaps, groups) ** 2
     bounds = [(variance, max(1, int(groups.max())))]
     for means in (means for means in by_seed if len(means) > 1):
         own, degrees = float(means.var()) / len(means), len(means) - 1
         variance += own
-        bounds.append((own * degrees / float(chi2.ppf(0.25, degrees)), degrees))
+        bounds.append((own * degrees / float(stats.chi2.ppf(0.25, degrees)), degrees))
     if not 0 < variance < math.inf:  # There is one group, or the gap is the same everywhere.
         return (math.inf if not variance and gaps.any() else 0.0), 1.0
     spread = sum(own**2 / degrees for own, degrees in bounds)

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..data.inputs import Inputs
-from ..files import check_replaceable, digest, locked, write_json, writing
+from ..files import check_replaceable, digest, locked, write_json
 from ..models.calibration import calibratable
 from ..models.load import load_model
 from ..models.model import Model
@@ -29,7 +28,7 @@ from ..tasks.registry import choose_task
 from ..tasks.score import Score, measure_name, shown
 from .building import SpecBuilder, network_of
 from .candidates import LeftOut, Limits, descriptor_width
-from .closed_form import ClosedForm, stamp
+from .closed_form import ClosedForm
 from .costs import Meter
 from .outcomes import Outcome, code_digest, folder_of, read_outcome, summarize
 from .recipe import SHIPPED, Recipe, read_recipe, resolve_recipe
@@ -48,33 +47,25 @@ def compare(options: CompareOptions) -> Records:
     The keywords are the command's flags. Returns what `--json` holds: a record for each spec, best
     first. A spec that fails is named in a warning and left out, unless all do.
     """
-    outcomes = []
-    with ExitStack() as stack:
-        stack.enter_context(Runtime.of(options).keeping_random_state())
-        if options.out is not None:
-            stack.enter_context(locked(Path(options.out)))
+    lock = nullcontext() if options.out is None else locked(Path(options.out))
+    with Runtime.of(options).keeping_random_state(), lock:
         comparison = Comparison(options)
-        for outcome in comparison.run():
-            outcomes.append(outcome)
-            write_json(options.json, summarize(outcomes))  # An interruption then loses nothing.
-    failed = comparison.left_out.failed
-    failures = [f"{spec} failed: {why}" for spec, why in failed.items()]
-    # The seeds that a failing spec survived would flatter it.
-    if not (outcomes := [outcome for outcome in outcomes if outcome.spec not in failed]):
+        outcomes = comparison.run()
+    failures = [f"{spec} failed: {why}" for spec, why in comparison.left_out.failed.items()]
+    if not outcomes:
         raise ValueError("; ".join(failures))
     write_json(options.json, records := summarize(outcomes))
-    best, caption = next(o for o in outcomes if o.spec == records[0]["spec"]), comparison.caption
+    best = next(outcome for outcome in outcomes if outcome.spec == records[0]["spec"])
+    caption = comparison.caption(best)
     if options.table:
-        whole = " ".join([caption(best), *best.notes])
-        write_table(options.table, records, best.measure, best.sign, whole)
+        with_notes = " ".join([caption, *best.notes])
+        write_table(options.table, records, best.measure, best.sign, with_notes)
     if options.report:
         from ..reports.pages import write_ranking_page
 
         score = comparison.score_of(best)
-        write_ranking_page(
-            options.report, "Heads compared", caption(best), best.measure, records, score
-        )
-    log.info("%s", caption(best))
+        write_ranking_page(options.report, "Heads compared", caption, best.measure, records, score)
+    log.info("%s", caption)
     for note in [*best.notes, *failures]:
         log.warning("%s", note)
     value = f"{measure_name(best.measure)} {shown(records[0][best.measure], best.sign)}"
@@ -107,25 +98,24 @@ class Comparison:
         self._one_sided: dict[str, list[str] | None] = {}
         self._scores: dict[str, Score] = {}  # of each spec's first seed
 
-    def run(self) -> Iterator[Outcome]:
-        """Yield an outcome for each seed and spec, as it finishes. A spec that fails is noted."""
-        options, inputs = self.options, self.inputs
+    def run(self) -> list[Outcome]:
+        """Return an outcome for each seed and spec. A spec that fails is noted, and left out."""
+        options, inputs, failed = self.options, self.inputs, self.left_out.failed
         fitter = ClosedForm(self.task, options.seed, self.builder.resources)
+        limits, outcomes = Limits(options.max_width, options.max_ms), []
         for backbone in self.builder.bare:
             train = inputs[backbone].split("train").where(splitting.is_fitted_on)
-            spec = select(
-                {backbone: train}, {}, fitter, Limits(options.max_width, options.max_ms)
-            ).spec
+            spec = select({backbone: train}, {}, fitter, limits).spec
             log.info("For %s, the search chose %s.", backbone, spec)
             inputs[spec] = inputs.pop(backbone)
         for seed in range(options.seed, options.seed + options.seeds):
-            for spec in (spec for spec in inputs if spec not in self.left_out.failed):
+            for spec in (spec for spec in inputs if spec not in failed):
                 with self.left_out.noting_failure(spec):
-                    outcome = self._outcome(spec, fitter._replace(seed=seed))
-                if spec not in self.left_out.failed:
-                    self._one_sided.setdefault(network_of(spec), outcome.one_sided)
-                    yield outcome
+                    outcomes.append(self._outcome(spec, fitter._replace(seed=seed)))
+                    self._one_sided.setdefault(network_of(spec), outcomes[-1].one_sided)
         self.builder.report()
+        # The seeds that a failing spec survived would flatter it.
+        return [outcome for outcome in outcomes if outcome.spec not in failed]
 
     def caption(self, best: Outcome) -> str:
         """Say how the figures were made."""
@@ -145,9 +135,8 @@ class Comparison:
         if outcome.spec in self._scores:
             return self._scores[outcome.spec]
         model = load_model(folder_of(Path(self.options.out or ""), outcome.spec, outcome.seed))
-        return self.task.evaluate(model, self.inputs[outcome.spec].with_cache(None).split("test"))[
-            1
-        ]
+        test = self.inputs[outcome.spec].with_cache(None).split("test")
+        return self.task.evaluate(model, test)[1]
 
     def _outcome(self, spec: str, fitter: ClosedForm) -> Outcome:
         """Make one run, unless the folder holds it."""
@@ -169,10 +158,8 @@ class Comparison:
             model, outcome = self._train(run, spec, identity)
             if folder:
                 model.save_pretrained(folder)
-                with writing(folder / RECIPE) as draft:
-                    draft.write_text(recipe.to_toml(), encoding="utf-8")
-                # Last, since it marks the run as done.
-                replace(outcome, spec=shareable_spec(spec)).write(folder)
+                recipe.save(folder)
+                outcome.save(folder)  # Last, since it marks the run as done.
         value = shown(outcome.figures[outcome.measure], outcome.sign)
         source = ", from an earlier call" if earlier else ""
         log.info("%s, seed %d: %s at epoch %d%s", spec, seed, value, outcome.epoch, source)
@@ -182,7 +169,6 @@ class Comparison:
         began, model, recipe, stored = time.perf_counter(), run.model, run.recipe, run.inputs
         model.freeze_backbone(not recipe.trains_backbone, last_blocks=recipe.unfreeze or None)
         parameters = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        stamp(model, self.task, stored.split("train"))
         if not recipe.trains_backbone:
             stored.split("train", "val").keep(recipe.augment.views or 1)
             stored.split("test").keep()
@@ -191,12 +177,13 @@ class Comparison:
             log.info("%s", framing)
         if recipe.trains_backbone or not recipe.augment.views:  # Only the start can be stored.
             run.inputs = run.inputs.with_cache(None)
-        epochs = list(run.epochs())
+        validated = [score.value for score in run.epochs() if score]
         model = run.finish()
         _, test = self.task.evaluate(model, run.inputs.split("test"))
         seconds = time.perf_counter() - began
         if run.fitter.seed == self.options.seed:
             self._scores[spec] = test
+        losses = [epoch["loss"] for epoch in run.history]
         costs = {"width": descriptor_width(model), "parameters": parameters, "seconds": seconds}
         return model.cpu(), Outcome(
             spec=spec,
@@ -209,10 +196,7 @@ class Comparison:
             groups=test.groups.tolist(),
             notes=test.notes,
             costs=costs | self.meter.cost(model, stored).record(),
-            curves={
-                "loss": [epoch.loss for epoch in epochs],
-                f"validation_{test.measure}": [e.score.value for e in epochs if e.score],
-            },
+            curves={"loss": losses, f"validation_{test.measure}": validated},
             one_sided=run.one_sided,
             identity=identity,
         )

@@ -15,6 +15,7 @@ import torch
 
 from ..files import digest, write_json
 from ..models.model import Model
+from ..saving.sharing import shareable_spec
 from ..tasks.significance import p_value
 
 FORMAT, RESULT = 1, "result.json"
@@ -39,8 +40,9 @@ class Outcome:
     one_sided: list[str] | None  # the labels that were not mirrored, if the photos decided that
     identity: dict[str, Any]  # all that the run depends on
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / RESULT, {"format": FORMAT, **asdict(self)})
+    def save(self, folder: Path) -> None:
+        spec = shareable_spec(self.spec)
+        write_json(folder / RESULT, {"format": FORMAT, **asdict(self), "spec": spec})
 
 
 def folder_of(out: Path, spec: str, seed: int) -> Path:

@@ -13,8 +13,11 @@ import timm.optim
 import tomli_w
 import torch
 
+from ..files import writing
 from ..models.model import Model
+from ..options.declaring import check_number
 from ..photos.preprocessing import CROP_AREA
+from ..saving.folder import RECIPE
 from ..spec.errors import suggest
 from ..tasks.task import Task
 from .preparing import chosen_mirror
@@ -80,9 +83,7 @@ class Augment:
     # its mirror image, and then random crops.
     views: int | None = 0
     scale: tuple[Share, Share] = CROP_AREA
-    trim: Share | None = (
-        None  # In place of `scale`, the most of a side that a squashed photo loses.
-    )
+    trim: Share | None = None  # in place of `scale`, the most of a side that a squashed photo loses
     auto_augment: str = ""
     mixup: float = 0.0
 
@@ -135,8 +136,9 @@ class Recipe:
         """Return every key as TOML has it, which `read_recipe` takes back."""
         return asdict(self, dict_factory=lambda d: {k: "auto" if v is None else v for k, v in d})
 
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.to_dict())
+    def save(self, folder: Path) -> None:
+        with writing(folder / RECIPE) as draft:
+            draft.write_text(tomli_w.dumps(self.to_dict()), encoding="utf-8")
 
 
 def read_recipe(source: Any) -> Recipe:
@@ -158,34 +160,28 @@ def _checked(kind: Any, value: Any, key: str) -> Any:
     """Return `value` as the type `kind`, or say what is wrong with it."""
     origin, parts = get_origin(kind), get_args(kind)
     if type(None) in parts:
-        return (
-            None if value in (None, "auto") else _checked(parts[0], value, f'{key}, if not "auto",')
-        )
+        is_auto = value in (None, "auto")
+        return None if is_auto else _checked(parts[0], value, f'{key}, if not "auto",')
     if is_dataclass(kind):
         return _table(kind, value, key)
     if origin is tuple:
-        is_list = isinstance(value, list | tuple) and (... in parts or len(value) == len(parts))
-        if is_list:
-            return tuple(_checked(parts[0], one, key) for one in value)
-        wanted = "two numbers" if ... not in parts else "a list"
-        wanted += " of tables, each headed [[phase]]" if parts[0] is Phase else ""
-    elif origin is Literal:
-        if value in parts:
-            return value
-        wanted = f"one of {', '.join(parts)}"
-    elif kind in (str, bool):
-        if isinstance(value, kind):
-            return value
-        wanted = "text" if kind is str else "true or false"
-    else:
+        if not isinstance(value, list | tuple) or (... not in parts and len(value) != len(parts)):
+            wanted = "a list" if ... in parts else "two numbers"
+            wanted += " of tables, each headed [[phase]]" if parts[0] is Phase else ""
+            raise ValueError(f"{key} must be {wanted}, got {value!r}")
+        return tuple(_checked(parts[0], one, key) for one in value)
+    if origin is Literal and value not in parts:
+        hint = suggest(str(value), parts)
+        raise ValueError(f"{key} must be one of {', '.join(parts)}, got {value!r}.{hint}")
+    if kind in (str, bool) and not isinstance(value, kind):
+        raise ValueError(
+            f"{key} must be {'text' if kind is str else 'true or false'}, got {value!r}"
+        )
+    if origin is Annotated or kind in (int, float):
         number, least, most = parts or (kind, 0, math.inf)
-        is_number = isinstance(value, number | int) and not isinstance(value, bool)
-        if is_number and least <= value <= most and value < math.inf:
-            return number(value)
-        wanted = "a whole number" if number is int else "a number"
-        wanted += f" from {least} to {most}" if most < math.inf else f" of {least} or more"
-    nearest = suggest(str(value), parts if origin is Literal else ())
-    raise ValueError(f"{key} must be {wanted}, got {value!r}.{nearest}")
+        check_number(key, value, number, least, most)
+        return number(value)
+    return value
 
 
 def _table(kind: Any, values: Any, key: str) -> Any:

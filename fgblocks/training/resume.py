@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from ..backbones.backbone import has_random_backbone, mark_random
 from ..backbones.transformers_trunks import from_saved_keys, to_saved_keys
 from ..data.examples import Examples
@@ -17,7 +15,7 @@ from ..models.model import Model
 from ..options.commands import TrainOptions
 from ..options.declaring import declared
 from ..saving.config import ModelConfig
-from ..saving.sharing import shareable_spec
+from ..saving.sharing import shareable_config, shareable_spec
 from .closed_form import stamp
 from .recipe import read_recipe
 from .run import Kept, Run
@@ -38,6 +36,7 @@ def state_of(run: Run) -> dict[str, Any]:
         "one_sided": run.one_sided,
         "initial": run.initial,
         "done": run.done,
+        "history": run.history,
         "fitted": list(run.fitter.only or ()),
         "trainer": run.trainer_state,
         "kept": pack(kept.model) | {name: getattr(kept, name) for name in _KEPT},
@@ -47,6 +46,7 @@ def state_of(run: Run) -> dict[str, Any]:
 def restore(run: Run, saved: Mapping[str, Any], folder: Path) -> None:
     """Bring a run that was set up from `saved` to the epoch at which that was written."""
     run.done, run.trainer_state, run.initial = saved["done"], saved["trainer"], saved["initial"]
+    run.history = saved["history"]
     if kept := saved["kept"]:
         run.kept = Kept(unpack(kept).eval(), *(kept[name] for name in _KEPT))
     elif run.done:  # Format 1 has the best model in the folder alone, without its epoch.
@@ -58,7 +58,9 @@ def restore(run: Run, saved: Mapping[str, Any], folder: Path) -> None:
 
 
 def pack(model: Model) -> dict[str, Any]:
-    config = asdict(model.config) | {"random_backbone": has_random_backbone(model)}
+    config = shareable_config(asdict(model.config)) | {
+        "random_backbone": has_random_backbone(model)
+    }
     return {"config": config, "model": to_saved_keys(model, model.state_dict())}
 
 
@@ -119,7 +121,8 @@ def filled_in(options: TrainOptions, identity: Mapping[str, Any]) -> TrainOption
     return replace(options, **earlier)
 
 
-def check_identity(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def continued(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the identity of a run that is resumed, or refuse what has changed."""
     then = {**then, "spec": shareable_spec(then["spec"])}  # Earlier formats held folders.
     now = {**now, "recipe": now["recipe"] or then.get("recipe")}
     changed = next((key for key in now if key in then and then[key] != now[key]), None)
@@ -132,11 +135,15 @@ def check_identity(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             f"this run began with {changed}={then[changed]}, but now has {changed}={now[changed]}; "
             "resume with the same data and options"
         )
+    return now
 
 
-def with_saved_groups(examples: Examples, groups: Tensor | None) -> Examples:
-    """Put the training photos in the groups by which the run split them, if it had any."""
-    if groups is None:
+def as_it_was_split(examples: Examples, saved: Mapping[str, Any]) -> Examples:
+    """Give the examples the groups by which the run split them, if it had any."""
+    if saved["copies_validate"]:  # as they did when a run of an earlier format began
+        rows = (replace(e, copy_of=None) if e.split == "val" else e for e in examples)
+        examples = examples.with_rows(rows)
+    if (groups := saved["groups"]) is None:
         return replace(examples.changed(group=""), grouping="none")
     train, rest = examples.split("train", "all"), examples.split("val", "test")
     if len(groups) != len(train):

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -25,14 +25,6 @@ from .trainer import Trainer, diverged
 log = logging.getLogger("fgblocks")
 
 LEAST_GAIN = 1e-3  # over the start; less may be rounding
-
-
-class Epoch(NamedTuple):
-    number: int  # in the run, from 1
-    phase: str
-    loss: float
-    terms: dict[str, float]  # of the loss
-    score: Score | None  # if it was validated
 
 
 @dataclass(frozen=True)
@@ -58,6 +50,7 @@ class Run:
     frozen: Collection[str] = ()  # the parameters that no phase trains
     one_sided: list[str] | None = None  # the labels that are not mirrored, if the start found them
     done: int = 0  # epochs
+    history: list[dict[str, Any]] = field(default_factory=list)  # the `epochs` of `train --json`
     trainer_state: dict[str, Any] | None = None  # after those epochs
     initial: dict[str, Tensor] = field(default_factory=dict)  # the weights to average with
     kept: Kept = field(init=False)
@@ -65,6 +58,7 @@ class Run:
     def __post_init__(self) -> None:
         self._follow_augment()
         self._check()
+        stamp(self.model, self.fitter.task, self.inputs.split("train"))
 
     def start(self, one_sided: list[str] | None = None) -> Score | None:
         """Calibrate or fit the model as the recipe says, and validate it as epoch 0.
@@ -73,12 +67,12 @@ class Run:
         """
         train, paths = self.inputs.split("train"), list(self.fitter.only or ())
         recipe, task = self.recipe, self.fitter.task
-        if recipe.start == "fitted":
-            self._fit(self.model, train, paths[:-1] if recipe.temporary_classifier else paths)
-        elif recipe.start == "calibrated":
+        if recipe.start == "calibrated":
             frozen = train.with_frozen_backbone(self.model)
             self.fitter.calibrate(self.model, frozen.where(is_fitted_on))
-        if recipe.start != "fitted":
+        if recipe.start == "fitted":
+            self._fit(self.model, train, paths[:-1] if recipe.temporary_classifier else paths)
+        else:
             self.fitter = self.fitter._replace(only=[])
         if recipe.augment.mirror is None and train.views.mirror:
             if one_sided is None:
@@ -97,31 +91,30 @@ class Run:
         unmirrored = self.inputs.views.one_sided if self.fitter.mirror else None
         return describe_framing(self.model, self.inputs.examples.split("train"), unmirrored)
 
-    def epochs(self) -> Iterator[Epoch]:
-        """Train the epochs that are left, and yield each once it is validated."""
-        recipe, train, first = self.recipe, self.inputs.split("train"), 0
-        total, checks = recipe.epochs, recipe.validations or recipe.epochs
-        if self.done >= total:
+    def epochs(self) -> Iterator[Score | None]:
+        """Train the epochs that are left, and yield after each its score, if it is validated."""
+        recipe, train = self.recipe, self.inputs.split("train")
+        plan = [(i, epoch) for i, phase in enumerate(recipe.phase) for epoch in range(phase.epochs)]
+        total, checks, resumed = len(plan), recipe.validations or len(plan), self.done
+        if resumed >= total:
             return
         if recipe.augment.views:
             self.inputs.split("train", "val").keep(recipe.augment.views)
         trainer = Trainer(self.fitter.task, self.model, train, recipe, self.fitter.seed)
-        state = self.trainer_state
-        for index, phase in enumerate(recipe.phase):
-            if epochs := range(self.done - first, phase.epochs):
+        for index, epoch in plan[resumed:]:
+            if epoch == 0 or self.done == resumed:
                 trainer.begin_phase(index, self.frozen)
-                if state:
-                    trainer.load_state_dict(state, same_phase=epochs.start > 0)
-                    state = None
-            for epoch in epochs:
-                loss, terms = trainer.run_epoch(epoch)
-                self.trainer_state = trainer.state_dict()
-                self.done = number = self.done + 1
-                _note_tuning(self.model, phase, train)
-                is_due = number * checks // total > (number - 1) * checks // total
-                score = self.validate(self.model, number) if is_due else None
-                yield Epoch(number, phase.name, loss, terms, score)
-            first += phase.epochs
+            if self.trainer_state and self.done == resumed:
+                trainer.load_state_dict(self.trainer_state, same_phase=epoch > 0)
+            loss, terms = trainer.run_epoch(epoch)
+            self.trainer_state = trainer.state_dict()
+            self.done = number = self.done + 1
+            _note_tuning(self.model, trainer.phase, train)
+            is_due = number * checks // total > (number - 1) * checks // total
+            score = self.validate(self.model, number) if is_due else None
+            record = {"epoch": number, "phase": trainer.phase.name, "loss": loss, "terms": terms}
+            self.history.append(record | {"validation": score and {score.measure: score.value}})
+            yield score
 
     def finish(self) -> Model:
         """Return the kept model, once it has learned from the validation examples if it may."""
@@ -166,28 +159,23 @@ class Run:
         """Keep `model`, unless the recipe keeps the best and an earlier one was better."""
         bar = 0.0
         if score and self.recipe.keep == "best":
+            by_loss, margin = self.recipe.monitor == "loss", self.recipe.margin
+            error = standard_error(score.losses, score.groups) if by_loss else score.error
+            tie = margin * error if margin else 0.0  # A gap this small goes to the later epoch.
             # One process chooses for all, since their floats may differ.
-            merit, tie = self.inputs.runtime.gather([(self._merit(score), self._tie(score))])[0]
+            merit, tie = self.inputs.runtime.gather([(self._merit(score), tie)])[0]
             if merit < (least := self.kept.bar if hasattr(self, "kept") else -math.inf):
                 return
             bar = max(least, merit + tie + LEAST_GAIN if epoch == 0 else merit - tie)
         self._release(model)
         self.kept = Kept(model.cpu().eval(), epoch, score.figures if score else {}, bar, average)
 
-    def _tie(self, score: Score) -> float:
-        """Return the gap in merit that is too small to count. A tie goes to the later epoch."""
-        if not (margin := self.recipe.margin):
-            return 0.0
-        by_loss = self.recipe.monitor == "loss"
-        return margin * (standard_error(score.losses, score.groups) if by_loss else score.error)
-
     def _go_on(self, model: Model, inputs: Inputs, epochs: int) -> None:
         """Train `model` for more epochs of the last phase, and keep its validated temperature."""
         phase, task, config = self.recipe.phase[-1].lasting(epochs), self.fitter.task, model.config
         temperature, config.temperature = config.temperature, 1.0
-        trainer = Trainer(
-            task, model, inputs, replace(self.recipe, phase=(phase,)), self.fitter.seed
-        )
+        recipe = replace(self.recipe, phase=(phase,))
+        trainer = Trainer(task, model, inputs, recipe, self.fitter.seed)
         trainer.begin_phase(0, self.frozen)
         for epoch in range(epochs):
             trainer.run_epoch(epoch)

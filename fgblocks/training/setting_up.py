@@ -27,7 +27,7 @@ from ..tasks.classification import Classification
 from ..tasks.registry import choose_task
 from ..tasks.task import Task
 from . import preparing, resume
-from .closed_form import EXAMPLES_FOR_VECTORS, ClosedForm, stamp
+from .closed_form import EXAMPLES_FOR_VECTORS, ClosedForm
 from .framing import should_squash
 from .recipe import Recipe, default_recipe, read_recipe, resolve_recipe
 from .run import Run
@@ -56,7 +56,9 @@ def set_up(
     given = source if isinstance(source, Model) else None
     multi_image = given.config.input_kind == "images" if given else is_multi_image(str(source))
     examples = preparing.read_examples(options, multi_image, given, [source])
-    task = _task(options, examples, given)
+    task = choose_task(examples, options.task, given, options.match_radius)
+    task = task.with_options(balance=options.balance, taxonomy=options.taxonomy, loss=options.loss)
+    task = task.for_data(examples)
     preparing.note_dropped_classes(given, task)
     if saved:
         model, paths = resume.unpack(saved), saved["fitted"]
@@ -91,17 +93,13 @@ def set_up(
         inputs = inputs.with_frozen_backbone(model)
 
     if saved:
-        examples = resume.with_saved_groups(examples, saved["groups"])
+        examples = resume.as_it_was_split(examples, saved)
     elif "val" not in examples.splits and recipe.needs_validation:
         examples = splitting.with_found_groups(inputs)
-    if saved and saved["copies_validate"]:  # as they did when a run of an earlier format began
-        rows = (replace(e, copy_of=None) if e.split == "val" else e for e in examples)
-        examples = examples.with_rows(rows)
     groups = torch.tensor(group_numbers(examples.split("train", "all")))
     examples = _split(task, examples, recipe, set(seen))
     log.info("%s", splitting.describe(task, examples))
     inputs = replace(inputs.with_examples(examples), runtime=runtime)
-    stamp(model, task, inputs.split("train"))
     fitter = ClosedForm(task, options.seed, resources, paths)
     return Run(model, inputs, recipe, fitter, frozen, one_sided), {"groups": groups, "seen": seen}
 
@@ -152,21 +150,17 @@ def _split(task: Task, examples: Examples, recipe: Recipe, seen: set[str]) -> Ex
     return parts.with_rows([*train.changed(split="train"), *val, *parts.split("test")])
 
 
-def _task(options: TrainOptions, examples: Examples, given: Model | None) -> Task:
-    task = choose_task(examples, options.task, given, options.match_radius)
-    return task.with_options(
-        balance=options.balance,
-        taxonomy=options.taxonomy,
-        loss=options.loss,
-    ).for_data(examples)
-
-
 def _initial_model(
     source: Model | str, task: Task, options: TrainOptions, examples: Examples
 ) -> tuple[Model, list[str]]:
     """Return the model to train, and the paths of its steps that are fitted in closed form."""
     if isinstance(source, Model):
-        model = _adapted(copy.deepcopy(source), task, options)
+        preparing.check_keeps_its_own(source, options)
+        model = copy.deepcopy(source)
+        if preprocessing := model.config.preprocessing:
+            model.config.preprocessing = with_resize(preprocessing, options.resize)
+        model.config.temperature, model.config.novelty_threshold = 1.0, None
+        task.adapt(model)
         # Whatever it was fitted on may include the photos that are about to validate it.
         scorers = [
             path
@@ -192,16 +186,6 @@ def _initial_model(
         wanted = {path for path, _ in calibratable(model)}
     preparing.check_gives_vector(model)
     return model, [path for path, _ in calibratable(model) if path in wanted]
-
-
-def _adapted(model: Model, task: Task, options: TrainOptions) -> Model:
-    preparing.check_keeps_its_own(model, options)
-    config = model.config
-    if config.preprocessing:
-        config.preprocessing = with_resize(config.preprocessing, options.resize)
-    config.temperature, config.novelty_threshold = 1.0, None
-    task.adapt(model)
-    return model
 
 
 def _cropped_or_squashed(inputs: Inputs, task: Task, options: TrainOptions) -> Inputs:

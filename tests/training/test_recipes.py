@@ -180,9 +180,9 @@ def test_the_saved_recipe_repeats_the_run_and_the_outputs_describe_it(photos, tm
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_a_shipped_recipe_survives_toml(name):
-    recipe = read_recipe(name)
-    assert read_recipe(tomllib.loads(recipe.to_toml())) == recipe
+def test_a_shipped_recipe_survives_toml(name, tmp_path):
+    (recipe := read_recipe(name)).save(tmp_path)
+    assert read_recipe(tmp_path / "recipe.toml") == recipe
 
 
 def test_epochs_are_shared_and_a_phase_without_weights_is_skipped(caplog):

@@ -82,7 +82,7 @@ def test_confidence_comes_from_photos_that_tuning_never_saw():
     phase = Phase(epochs=8, train="head", lr=0.02, backbone_lr=0)
     recipe = Recipe(phase=(phase,), batch_size=8, temporary_classifier=True, validations=1)
     training = Run(head, inputs, recipe, ClosedForm(task))
-    score = list(training.epochs())[-1].score
+    score = list(training.epochs())[-1]
     x, labels = data["train"].tensors
     assert (head.eval()(x).argmax(1) == labels).float().mean() > 0.9
     assert len(score.examples) == 80

@@ -148,3 +148,16 @@ def test_a_resumed_run_keeps_its_recipe_when_the_defaults_change(
     monkeypatch.setattr("fgblocks.training.recipe.RELATIVE_RATE", 1.0)
     train(photos, tmp_path, "--resume")
     assert_same_run(tmp_path, whole)
+
+
+def test_a_run_of_format_3_keeps_a_val_split_that_only_copies_its_training_photos(tmp_path):
+    """Version 0.2.0 wrote the checkpoint after epoch 1. A new run would hold out other photos."""
+    data, out = tmp_path / "data", tmp_path / "run"
+    shutil.copytree(RELEASE / "photos", data / "train")
+    shutil.copytree(RELEASE / "photos", data / "val", ignore=shutil.ignore_patterns("[234].png"))
+    shutil.copytree(ROOT / "tests/checkpoints/run-3", out)
+    command = ["train", "test_efficientnet(stage=blocks.0)+gem", "--data", data, "--out", out]
+    command += ["--no-pretrained", "--input-size", 32, "--epochs", 2, "--resume"]
+    for progress in ("Resuming after epoch 1 of 2", "already finished"):  # in formats 3 and 4
+        output = run(*command)
+        assert progress in output and "15 photos for training, 6 for validation" in output
