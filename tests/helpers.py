@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 from fgblocks.cli.app import app
 from fgblocks.data.views import Views
 from fgblocks.tasks.classification import Classification
+from fgblocks.tasks.places import Places
+from fgblocks.tasks.retrieval import Retrieval
 
 ROOT = Path(__file__).parent.parent
 # A real timm ResNet of 0.4 M parameters; its map has 96 channels, at stride 32.
@@ -88,6 +90,14 @@ def one_batch(model, examples, names=None, view=0):
 
 def accuracy(scores, examples, names):
     return Classification().changed(names=names).score(scores, examples)
+
+
+def recall_by_label(descriptors, examples, ranks=(1, 5, 10)):
+    return Retrieval().changed(ranks=ranks).score(descriptors, examples)
+
+
+def recall_by_place(descriptors, examples, ranks=(1, 5, 10), radius=25):
+    return Places().changed(ranks=ranks, radius=radius).score(descriptors, examples)
 
 
 def run(*arguments, status=0):

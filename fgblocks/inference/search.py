@@ -1,6 +1,7 @@
 """Find each query's nearest photos, exactly, among photos or in what `embed` wrote."""
 
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -28,8 +29,8 @@ from ..options.commands import SearchOptions
 from ..options.declaring import command
 from ..results import Records
 from ..runtime import Runtime
-from ..tasks.relevance import is_right
 from ..tasks.reranking import Reranker
+from ..tasks.retrieval import JUNK, camera_key
 from .embed import descriptors
 from .search_stored import Stored, describe_queries, search_stored, stale_rows
 
@@ -105,6 +106,18 @@ def search(options: SearchOptions) -> Records:
         caption = " ".join([caption, *results.notes])
         write_search_page(options.report, caption, answers, examples=shown, pairs=pairs)
     return results
+
+
+def is_right(query: Example, match: Example, radius: float) -> bool | None:
+    """Judge one match. None means that nothing tells, or that a score would ignore it."""
+    is_junk = any(e.camera and e.label == JUNK for e in (query, match))
+    if query is match or is_junk or (camera_key(query) and camera_key(query) == camera_key(match)):
+        return None
+    if query.label and match.label:
+        return query.label == match.label
+    if query.position and match.position and len(query.position) == len(match.position):
+        return math.dist(query.position, match.position) <= radius
+    return None
 
 
 def _in_order(queries: Sequence[Example], answers: Sequence[dict[str, Any]]) -> Records:

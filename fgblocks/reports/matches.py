@@ -61,19 +61,21 @@ def of_recall(score: Recall) -> list[Group]:
 
     def row(index: int) -> Row:
         query, correct = score.examples[index], score.correct[index].tolist()
-        found = [score.database[each] for each in score.matches[index, :RECALL_MATCHES].tolist()]
+        found = [score.photos[each] for each in score.matches[index, :RECALL_MATCHES].tolist()]
         similarities = score.similarities[index].tolist()
         matches = [
             Match(picture(match), similarity, right, _relation(query, match))
             for match, similarity, right in zip(found, similarities, correct, strict=False)
         ]
-        if not score.positives[index]:
+        if not score.relevance.positives[index]:
             verdict = "Nothing in the database is right"
         elif any(correct):
             verdict = f"First right at rank {correct.index(True) + 1}"
         else:
             verdict = f"None right among the first {len(correct)}"
-        drawing = score.pairs and _drawing(score.pairs(index), picture(query), matches[0].photo)
+        first = score.relevance.queries[index], int(score.matches[index, 0])
+        pairs = score.reranker and score.reranker.pairs(*first)
+        drawing = pairs and _drawing(pairs, picture(query), matches[0].photo)
         return Row(picture(query), matches, query.label, verdict, drawing=drawing)
 
     # The nearest wrong match is the most telling failure.

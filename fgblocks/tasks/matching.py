@@ -10,7 +10,7 @@ from ..data.examples import Example, Examples
 from ..data.inputs import Inputs
 from ..data.patches import describe
 from ..models.model import Model
-from .recall import Recall, only_new_queries, queries_and_database
+from .recall import Recall, Relevance, measure_recall, only_new_queries, queries_and_database
 from .reranking import Reranker
 from .score import Score
 from .task import NotFiniteError, Task, without_copies
@@ -53,8 +53,8 @@ class Matching(Descriptors):
     reranker: Reranker | None = None  # of the examples that are being scored
     watched = "recall@1"
 
-    def recall(self, descriptors: Tensor, examples: Sequence[Example], brief: bool) -> Recall:
-        """Score a search. With `brief`, leave out the figures that take a whole ranking."""
+    def relevance(self, examples: Sequence[Example], brief: bool = False) -> Relevance:
+        """Say what each query should find. With `brief`, ask for no whole ranking."""
         raise NotImplementedError
 
     def searches(self, examples: Examples) -> Iterator[Search]:
@@ -62,14 +62,15 @@ class Matching(Descriptors):
         raise NotImplementedError
 
     def score(self, outputs: Tensor, examples: Sequence[Example]) -> Recall:
-        return self.recall(outputs, examples, False)
+        return measure_recall(
+            outputs, examples, self.relevance(examples), self.ranks, self.reranker
+        )
 
     def evaluate(self, model: Model, inputs: Inputs) -> tuple[Tensor, Score]:
         task = self
         if self.rerank:
-            descriptors, patches, _ = describe(
-                inputs, None, queries_and_database(inputs.examples)[1]
-            )
+            _, database = queries_and_database(inputs.examples)
+            descriptors, patches, _ = describe(inputs, None, database)
             task = self.changed(reranker=Reranker(self.rerank, patches, patches, inputs))
         else:
             descriptors = inputs.outputs(model, embed=True).values
@@ -97,8 +98,9 @@ class Matching(Descriptors):
         """Join the searches' queries that have a match. The loss is 1 − MAP@R."""
         queries, losses, right = [], [], []
         for fitted, rows, scored in self.searches(examples):
-            found = self.changed(ranks=(1,)).recall(refit(fitted, rows), scored, True)
-            answerable = (found.positives > 0).nonzero()[:, 0]
+            relevance = self.relevance(scored, brief=True)
+            found = measure_recall(refit(fitted, rows), scored, relevance, (1,), None)
+            answerable = relevance.positives.nonzero()[:, 0]
             queries += [found.examples[row] for row in answerable.tolist()]
             losses.append(found.losses[answerable])
             right.append(found.correct[answerable, 0])

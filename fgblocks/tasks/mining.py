@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..ops.numerics import widen
-from .relevance import checked_descriptors, checked_positions
 
 POSITIVE, NEGATIVE, QUERY = 1, 0, 2
 
@@ -121,3 +120,23 @@ class HardNegativeMiner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._generator.set_state(state["generator"])
         self._remembered = dict(state["remembered"])
+
+
+def checked_positions(values: Any) -> Tensor:
+    # float32 rounds a UTM northing to half a metre.
+    positions = torch.as_tensor(values, dtype=torch.float64, device="cpu").detach()
+    if positions.ndim != 2 or not len(positions):
+        raise ValueError(f"positions must be finite and (n, 2), got {tuple(positions.shape)}")
+    if len(broken := positions.isfinite().all(1).logical_not().nonzero()):
+        raise ValueError(f"positions must be finite, and row {int(broken[0])} is not")
+    return positions
+
+
+def checked_descriptors(values: Any, positions: Tensor) -> Tensor:
+    descriptors = torch.as_tensor(values).cpu()
+    if descriptors.ndim != 2 or len(descriptors) != len(positions):
+        raise ValueError(
+            f"descriptors must be ({len(positions)}, D), one per position, "
+            f"got {tuple(descriptors.shape)}"
+        )
+    return descriptors

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from ..data.examples import Example, Examples, group_numbers
@@ -14,8 +15,7 @@ from ..models.model import Model
 from ..models.objective import Objective
 from .matching import Matching, Search
 from .mining import HardNegativeMiner, ranking_loss
-from .recall import Recall, recall_by_place
-from .relevance import positions_of
+from .recall import Relevance, queries_and_database
 from .sampling import Draw, Sampler
 from .task import log
 
@@ -31,8 +31,8 @@ class Places(Matching):
     backbone_lr = 1e-5  # At a classifier's rate, it learns the training streets by heart.
     method = "recall@1 and 1 − MAP@R of database photos that search the others"
 
-    def recall(self, descriptors: Tensor, examples: Sequence[Example], brief: bool) -> Recall:
-        return recall_by_place(descriptors, examples, self.ranks, self.radius, self.reranker)
+    def relevance(self, examples: Sequence[Example], brief: bool = False) -> Relevance:
+        return by_place(*queries_and_database(examples), positions_of(examples), self.radius)
 
     def for_data(self, examples: Examples) -> Self:
         if not (examples.has_positions and examples.has_roles):
@@ -90,6 +90,20 @@ class Places(Matching):
 
     def objective(self, model: Model, examples: Sequence[Example]) -> Objective:
         return Objective(model, ranking_loss)
+
+
+def positions_of(examples: Sequence[Example]) -> Tensor:
+    return torch.tensor([example.position for example in examples], dtype=torch.float64)
+
+
+def by_place(
+    queries: list[int], database: list[int], positions: Tensor, radius: float
+) -> Relevance:
+    """A match is right within `radius`. Positions are (n, 2 or 3) metres, or (n, 1) frames."""
+    if not radius >= 0:
+        raise ValueError(f"the radius must be 0 or more, got {radius}")
+    relation = f"within the radius of {radius:g} {'frames' if positions.shape[1] == 1 else 'm'}"
+    return Relevance(queries, database, positions, radius, torch.arange(len(positions)), relation)
 
 
 class TupleSampler(Sampler):

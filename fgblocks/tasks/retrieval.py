@@ -1,4 +1,8 @@
-"""Retrieval: find photos of the same class, among classes that training never saw."""
+"""Retrieval: find photos of the same class, among classes that training never saw.
+
+With cameras, it is scored as re-identification is: a query's own identity on its own camera is
+ignored, as is the identity -1, and a query that is then left with no match is not counted.
+"""
 
 import math
 import random
@@ -7,18 +11,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
-from ..data.examples import Example, Examples, check_spellings
+from ..data.examples import Example, Examples, check_spellings, numbered
 from ..data.inputs import Inputs
 from ..models.model import Model
 from ..models.objective import Objective
 from ..ops.numerics import full_precision, widen
 from .matching import WIDEST_WHITENING, Matching, Search
-from .recall import Recall, recall_by_label
+from .recall import Relevance, queries_and_database
 from .sampling import Draw, Sampler
 from .task import numbers
 
+JUNK = "-1"  # with cameras, the identity of photos that are neither right nor wrong
+LARGEST_RANKING = 20_000  # photos in a database without cameras, for the full mAP
 PER_CLASS = 4
 Criterion = Callable[[Tensor, Tensor], Tensor]
 
@@ -32,8 +39,17 @@ class Retrieval(Matching):
     def targets(self, examples: Sequence[Example]) -> Tensor:
         return numbers(self.strata(examples))
 
-    def recall(self, descriptors: Tensor, examples: Sequence[Example], brief: bool) -> Recall:
-        return recall_by_label(descriptors, examples, self.ranks, brief, self.reranker)
+    def relevance(self, examples: Sequence[Example], brief: bool = False) -> Relevance:
+        """Each class is a point of its own, as is each photo that has no label."""
+        queries, database = queries_and_database(examples)
+        points = torch.tensor(numbered(example.label for example in examples)).double()[:, None]
+        keys = torch.tensor(numbered(map(camera_key, examples)))
+        relevance = Relevance(queries, database, points, 0, keys, "of the query's class", ["map@r"])
+        if not brief and any(example.camera for example in examples):
+            return _across_cameras(relevance, examples)
+        if not brief and len(database) <= LARGEST_RANKING:
+            return replace(relevance, means=["map@r", "map"])
+        return relevance
 
     def for_data(self, examples: Examples) -> Self:
         self._require_labels(examples)
@@ -86,6 +102,22 @@ class Retrieval(Matching):
             return Objective(model, self.loss)
         classes = len({example.label for example in examples})
         return Objective(model, MetricLoss(self.loss, classes, model.output_shape[0]))
+
+
+def camera_key(example: Example) -> str:
+    """Name an identity on one camera. Photos that share a name are no match for each other."""
+    return example.label and example.camera and f"{example.label}\n{example.camera}"
+
+
+def _across_cameras(relevance: Relevance, examples: Sequence[Example]) -> Relevance:
+    """Leave out the junk, and the queries that have no match on another camera."""
+    pairs = zip(relevance.queries, relevance.positives.tolist(), strict=True)
+    positives = {row: count for row, count in pairs if examples[row].label != JUNK}
+    if not (queries := [row for row, count in positives.items() if count]):
+        raise ValueError("no query has a match on another camera; is the column camera right?")
+    database = [row for row in relevance.database if examples[row].label != JUNK]
+    relevance = replace(relevance, queries=queries, database=database, means=["map@r", "map"])
+    return replace(relevance, left_out=len(positives) - len(queries))
 
 
 def _apart_by_camera(examples: Examples) -> list[Example]:

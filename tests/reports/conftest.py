@@ -3,8 +3,7 @@ import torch
 from PIL import Image
 
 from fgblocks.data.examples import Example
-from fgblocks.tasks.recall import recall_by_place
-from tests.helpers import accuracy
+from tests.helpers import accuracy, recall_by_place
 from tests.reports.page import HOSTILE, LONG
 
 

@@ -19,9 +19,8 @@ from fgblocks.reports.pages import (
 from fgblocks.reports.thumbnails import Thumbnail, thumbnail
 from fgblocks.tasks.classification import Classification
 from fgblocks.tasks.multilabel import Multilabel
-from fgblocks.tasks.recall import recall_by_label
 from fgblocks.tasks.score import Score
-from tests.helpers import accuracy
+from tests.helpers import accuracy, recall_by_label
 from tests.photos import write_clip
 from tests.reports.page import HOSTILE, LONG, Page
 

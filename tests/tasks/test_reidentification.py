@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fgblocks.data.examples import Example
-from fgblocks.tasks import recall
-from fgblocks.tasks.recall import recall_by_label
-from fgblocks.tasks.relevance import is_right
+from fgblocks.inference.search import is_right
+from fgblocks.tasks import recall, retrieval
+from tests.helpers import recall_by_label
 
 
 def people(*rows):
@@ -41,7 +41,7 @@ def market(rows, examples):
 @pytest.mark.parametrize("roles", [("query", "database", "database"), ("",), ("both", "database")])
 def test_the_figures_are_those_of_the_protocol(monkeypatch, roles):
     monkeypatch.setattr(recall, "HELD", 300)
-    monkeypatch.setattr(recall, "LARGEST_RANKING", 10)
+    monkeypatch.setattr(retrieval, "LARGEST_RANKING", 10)
     rng = np.random.default_rng(0)
     labels, cameras = rng.integers(-1, 9, 90), rng.integers(0, 3, 90)
     labels[:2] = 8

@@ -10,9 +10,9 @@ from fgblocks.data.examples import Example
 from fgblocks.ops import nearest as blocks
 from fgblocks.ops.nearest import nearest
 from fgblocks.tasks import recall
-from fgblocks.tasks.recall import recall_at, recall_by_label, recall_by_place
 from fgblocks.tasks.task import check_outputs
-from tests.helpers import LargestTensor, accuracy, assert_equal_to
+from fgblocks.workflows.places import recall_at
+from tests.helpers import LargestTensor, accuracy, assert_equal_to, recall_by_label, recall_by_place
 
 
 def labelled(labels, roles=None):

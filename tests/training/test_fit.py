@@ -13,10 +13,9 @@ from fgblocks.data import cache
 from fgblocks.data.examples import Example
 from fgblocks.data.reading import read_data
 from fgblocks.models.extractor import Extractor
-from fgblocks.tasks.recall import recall_by_label
 from fgblocks.tasks.retrieval import Retrieval
 from fgblocks.training import screening, streaming
-from tests.helpers import TINY, assert_equal_to, one_batch, python, run
+from tests.helpers import TINY, assert_equal_to, one_batch, python, recall_by_label, run
 from tests.photos import write_photos, write_places
 
 OPTIONS = {"pretrained": False, "input_size": 32, "precision": "no"}
