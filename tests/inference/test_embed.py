@@ -1,6 +1,5 @@
+import errno
 import os
-import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,11 +56,16 @@ def test_a_file_of_the_user_is_kept(embedder, data, tmp_path, earlier, name, tex
     assert contents(tmp_path) == before
 
 
-def test_too_little_room_keeps_the_earlier_output(embedder, data, tmp_path, monkeypatch):
+def test_a_full_disk_keeps_the_earlier_output(embedder, data, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
     run("embed", embedder, data / "test/blue", "--out", tmp_path / "d.npy")
     before = contents(tmp_path)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
-    assert "MB free" in run("embed", embedder, data / "test", "--out", tmp_path / "d.npy", status=1)
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space" in run(
+        "embed", embedder, data / "test", "--out", tmp_path / "d.npy", status=1
+    )
     assert contents(tmp_path) == before
 
 

@@ -92,7 +92,8 @@ def test_what_could_mislead_about_stored_rows_is_said(embedder, data, tmp_path):
     npy, paths = tmp_path / "d.npy", tmp_path / "d.txt"
     arguments = ["search", embedder, "--database", npy, data / "test/blue/0.jpg"]
     run("embed", embedder, data / "test", "--out", npy, "--normalize")
-    assert "ranked by cosine" in run(*arguments)
+    ((first, *_),) = column(fgblocks.search(embedder, npy, arguments[-1]), "score")
+    assert first == pytest.approx(1, abs=1e-4)  # The query gets unit length too.
     paths.write_text("".join(f"moved/{n}.jpg\n" for n in range(12)))
     assert "has changed since" in run(*arguments)
     rows = np.load(npy)
