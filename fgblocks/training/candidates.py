@@ -114,11 +114,6 @@ class LeftOut:
             self.failed[spec] = text if own else f"{type(error).__name__}: {text}"
 
 
-def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Sort by loss. Of two that tie, the shorter spec comes first."""
-    return sorted(candidates, key=lambda one: (round(one.loss, 6), len(one.spec)))
-
-
 def searched_features(stages: list[str]) -> list[Feature]:
     """List what the search reads beside the backbone's own map, which is its last stage."""
     earlier = [Feature("tap", stage) for stage in reversed(stages[-STAGES:-1])]

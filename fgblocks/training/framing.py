@@ -17,7 +17,8 @@ from ..graph.chain import steps_of
 from ..models.derive import of_steps
 from ..models.model import Model
 from ..ops.folds import other_rows
-from ..photos.preprocessing import CROP_MODES, centre_region, keeps_edges, with_resize
+from ..ops.solver import solve_shrunk
+from ..photos.preprocessing import centre_region, keeps_edges, with_resize
 from ..photos.video import first_frame
 from ..tasks.sampling import spread_over_classes
 from ..tasks.score import Score, standard_error
@@ -28,6 +29,11 @@ MOST_MIRRORED = 4000
 LEAST_DISCARDED = 0.15
 CLEAR_CORRELATION, FEWEST_JUDGED = 0.3, 8
 RIDGE = 0.3  # for vectors of unit length
+
+
+def small_sample(task: Task, inputs: Inputs, seed: int) -> Inputs:
+    size = SAMPLED_SETS if inputs.views.multi_image else SAMPLED
+    return inputs.take(task.sample(inputs.examples, size, seed))
 
 
 def should_squash(
@@ -41,8 +47,7 @@ def should_squash(
     """
     if inputs.views.ready_made or task.name is None or _discarded(inputs) < LEAST_DISCARDED:
         return False
-    size = SAMPLED_SETS if inputs.views.multi_image else SAMPLED
-    cropped = inputs.take(task.sample(inputs.examples, size, seed))
+    cropped = small_sample(task, inputs, seed)
     cropped.keep()
     cropped = cropped.grouped()
     centre = _cross_validate(task, probe, cropped)
@@ -89,8 +94,8 @@ def one_sided_labels(
     scores = torch.zeros(2, *targets.shape)
     for held in folds:
         seen = other_rows(held, len(examples))
-        gram = products[0][seen][:, seen] + RIDGE * torch.eye(len(seen))
-        scores[:, held] = products[:, held][:, :, seen] @ torch.linalg.solve(gram, centred[seen])
+        amounts = solve_shrunk(products[0][seen][:, seen], RIDGE, centred[seen])
+        scores[:, held] = products[:, held][:, :, seen] @ amounts
     if not task.supervised:
         before, after = cosine_similarity(scores - scores.mean(1, keepdim=True), centred[None])
         return every if ((before > CLEAR_CORRELATION) & (after < before / 2)).any() else frozenset()
@@ -113,18 +118,14 @@ def describe_framing(
     """Say how photos are resized, and which are mirrored. `unmirrored` is None where none is."""
     if examples[0].shape:  # Ready-made tensors are used as they are.
         return ""
-    resize = {mode: name for name, mode in CROP_MODES.items()}[model.pretrained_cfg["crop_mode"]]
-    taken = {
-        "crop": "the centre crop",
-        "squash": "the whole photo, squashed",
-        "pad": "the whole photo, padded",
-    }
+    whole = {"squash": "the whole photo, squashed", "border": "the whole photo, padded"}
+    taken = whole.get(model.pretrained_cfg["crop_mode"], "the centre crop")
     mirrors = "mirror images"
     if unmirrored is None or all(example.label in unmirrored for example in examples):
         mirrors = "no mirror images"
     elif unmirrored:
         mirrors += f", except of {first_few(sorted(unmirrored))}"
-    return f"Taking {taken[resize]}, and {mirrors}."
+    return f"Taking {taken}, and {mirrors}."
 
 
 def _vectors(model: Model, inputs: Inputs, view: int) -> Tensor:

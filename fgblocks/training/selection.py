@@ -1,17 +1,17 @@
 """Choose among specs and the heads of bare backbones. It is handed training examples alone."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..data.examples import count
 from ..data.inputs import Inputs
 from ..models.model import Model
+from ..spec.parser import parse
 from .candidates import Candidate, LeftOut, Limits, descriptor_width, needs_training
 from .closed_form import ClosedForm
 from .costs import Meter
-from .screening import Trials
-from .search import baseline, search
+from .screening import HeadSearch
 
 log = logging.getLogger("fgblocks")
 
@@ -48,10 +48,7 @@ class Selection:
 
 
 def select(
-    inputs: Mapping[str, Inputs],
-    models: Mapping[str, Model],
-    fitter: ClosedForm,
-    limits: Limits,
+    inputs: Mapping[str, Inputs], models: Mapping[str, Model], fitter: ClosedForm, limits: Limits
 ) -> Selection:
     """Cross-validate every spec of `inputs`. Those that have no model are bare backbones.
 
@@ -60,24 +57,18 @@ def select(
     """
     (first, whole), *others = inputs.items()
     if not others and first in models:
-        if needs_training(models[first]):
-            raise ValueError(
-                f"{first!r} needs gradient training, which fit does not do. "
-                f'Run: fgblocks train "{first}" with the same --data and --out'
-            )
-        if limits.milliseconds is not None:
-            _within(Limits(None, limits.milliseconds), models[first], whole, Meter())
+        _check_alone(models[first], whole, limits)
         return Selection(first, first)
     rows, left_out = fitter.task.sample(whole.examples, MOST_COMPARED, fitter.seed), LeftOut()
     # All get the same groups, and so the same folds.
     examples = whole.take(rows).grouped().examples
     samples = {spec: replace(own.take(rows), examples=examples) for spec, own in inputs.items()}
     searches = {
-        spec: Trials(spec, sample, len(whole), fitter, limits, left_out)
+        spec: HeadSearch(parse(spec)[0], sample, len(whole), fitter, limits, left_out)
         for spec, sample in samples.items()
         if spec not in models
     }
-    baselines = {spec: t.spec(baseline(t)) for spec, t in searches.items() if t.features()}
+    baselines = {spec: own.spec(own.plain) for spec, own in searches.items() if own.features}
     samples = {spec: own for spec, own in samples.items() if spec in models or spec in baselines}
     if samples and not fitter.task.measurable(examples).any():
         default = baselines.get(first := next(iter(samples)), first)
@@ -88,27 +79,23 @@ def select(
         )
         return Selection(default, first)
 
-    sources: dict[str, str] = {}
-    candidates, screened, meter = list[Candidate](), list[Candidate](), Meter()
+    found, meter = dict[str, list[Candidate]](), Meter()
     for spec, sample in samples.items():
         if spec in searches:
-            found, first_trials = search(searches[spec])
-            screened += first_trials
+            found[spec] = searches[spec].run()
+        elif needs_training(model := models[spec]):
+            left_out.needs_training.append(model.spec)
         else:
-            found = _try(models[spec], sample, fitter, limits, meter, left_out)
-        sources |= {candidate.spec: spec for candidate in found}
-        candidates += found
-    if not candidates:
-        causes = [
-            f"{spec}: {cause}" for spec, cause in (left_out.failed | left_out.too_large).items()
-        ]
+            with left_out.noting_failure(model.spec):
+                found[spec] = [_scored(model, sample, fitter, limits, meter)]
+    if not (candidates := _by_loss(found.values())):
+        causes = [f"{spec}: {why}" for spec, why in (left_out.failed | left_out.too_large).items()]
         causes += [f"{spec} needs fgblocks train" for spec in left_out.needs_training]
         raise ValueError(f"no candidate could be fitted. {causes[0]}")
-    candidates.sort(key=lambda candidate: candidate.loss)
     winner = whole.runtime.gather([choose(candidates).spec])[0]  # Their floats may differ.
-    screened.sort(key=lambda candidate: candidate.loss)
-    plain = baselines.get(sources[winner])
-    return Selection(winner, sources[winner], candidates, screened, left_out, plain, sources)
+    sources = {candidate.spec: spec for spec, own in found.items() for candidate in own}
+    screened, source = _by_loss(own.screened for own in searches.values()), sources[winner]
+    return Selection(winner, source, candidates, screened, left_out, baselines.get(source), sources)
 
 
 def choose(candidates: Sequence[Candidate]) -> Candidate:
@@ -120,29 +107,29 @@ def choose(candidates: Sequence[Candidate]) -> Candidate:
     return min(ties or [best], key=lambda candidate: (candidate.cost.parameters, candidate.loss))
 
 
-def _try(
-    model: Model,
-    inputs: Inputs,
-    fitter: ClosedForm,
-    limits: Limits,
-    meter: Meter,
-    left_out: LeftOut,
-) -> list[Candidate]:
+def _check_alone(model: Model, inputs: Inputs, limits: Limits) -> None:
+    """Refuse a lone spec that cannot be fitted in closed form, or is too slow."""
     if needs_training(model):
-        left_out.needs_training.append(model.spec)
-        return []
-    with left_out.noting_failure(model.spec):
-        candidate = _within(limits, model, inputs, meter)
-        log.info("Trying %s, with %s.", model.spec, count(inputs.examples))
-        score = fitter.cross_validate(model, inputs)
-        if not score:
-            raise ValueError("its last step gives no held-out scores to rank it by")
-        return [replace(candidate, score=score)]
-    return []
-
-
-def _within(limits: Limits, model: Model, inputs: Inputs, meter: Meter) -> Candidate:
-    candidate = Candidate(model.spec, descriptor_width(model), meter.cost(model, inputs), None)
-    if cause := limits.broken_by(candidate.width, candidate.cost):
+        raise ValueError(
+            f"{model.spec!r} needs gradient training, which fit does not do. "
+            f'Run: fgblocks train "{model.spec}" with the same --data and --out'
+        )
+    is_timed = limits.milliseconds is not None
+    if is_timed and (cause := limits.broken_by(0, Meter().cost(model, inputs))):
         raise ValueError(cause)
-    return candidate
+
+
+def _scored(
+    model: Model, inputs: Inputs, fitter: ClosedForm, limits: Limits, meter: Meter
+) -> Candidate:
+    width, cost = descriptor_width(model), meter.cost(model, inputs)
+    if cause := limits.broken_by(width, cost):
+        raise ValueError(cause)
+    log.info("Trying %s, with %s.", model.spec, count(inputs.examples))
+    if not (score := fitter.cross_validate(model, inputs)):
+        raise ValueError("its last step gives no held-out scores to rank it by")
+    return Candidate(model.spec, width, cost, score)
+
+
+def _by_loss(lists: Iterable[list[Candidate]]) -> list[Candidate]:
+    return sorted((one for own in lists for one in own), key=lambda one: one.loss)
