@@ -1,6 +1,7 @@
 """What retrieval and places share: the model gives descriptors, and queries search a database."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -10,7 +11,7 @@ from ..data.examples import Example, Examples
 from ..data.inputs import Inputs
 from ..data.patches import describe
 from ..models.model import Model
-from .recall import Recall, Relevance, measure_recall, only_new_queries, queries_and_database
+from .recall import Recall, Relevance, measure_recall, queries_and_database
 from .reranking import Reranker
 from .score import Score
 from .task import NotFiniteError, Task, without_copies
@@ -50,7 +51,6 @@ class Descriptors(Task):
 class Matching(Descriptors):
     ranks: Sequence[int] = (1, 5, 10)
     rerank = 0  # how many of the first matches `evaluate` orders again
-    reranker: Reranker | None = None  # of the examples that are being scored
     watched = "recall@1"
 
     def relevance(self, examples: Sequence[Example], brief: bool = False) -> Relevance:
@@ -62,16 +62,14 @@ class Matching(Descriptors):
         raise NotImplementedError
 
     def score(self, outputs: Tensor, examples: Sequence[Example]) -> Recall:
-        return measure_recall(
-            outputs, examples, self.relevance(examples), self.ranks, self.reranker
-        )
+        return measure_recall(outputs, examples, self.relevance(examples), self.ranks)
 
     def evaluate(self, model: Model, inputs: Inputs) -> tuple[Tensor, Score]:
-        task = self
+        reranker = None
         if self.rerank:
             _, database = queries_and_database(inputs.examples)
             descriptors, patches, _ = describe(inputs, None, database)
-            task = self.changed(reranker=Reranker(self.rerank, patches, patches, inputs))
+            reranker = Reranker(self.rerank, patches, patches, inputs)
         else:
             descriptors = inputs.outputs(model, embed=True).values
         if len(broken := descriptors.isfinite().all(1).logical_not().nonzero()):
@@ -79,10 +77,16 @@ class Matching(Descriptors):
                 f"the descriptor of {inputs.examples[int(broken[0])].path} is not finite"
             )
         examples = inputs.grouped(self.training).examples
-        whole = task.score(descriptors, examples)
-        return descriptors, without_copies(
-            whole, lambda: task.score(descriptors, only_new_queries(examples))
-        )
+        whole = self.relevance(examples)
+
+        def score(relevance: Relevance) -> Recall:
+            return measure_recall(descriptors, examples, relevance, self.ranks, reranker)
+
+        def new(rows: Sequence[int]) -> list[int]:
+            return [row for row in rows if not examples[row].copy_of]
+
+        fresh = replace(whole, queries=new(whole.queries), left_out=new(whole.left_out))
+        return descriptors, without_copies(score(whole), lambda: score(fresh))
 
     def measurable(self, examples: Examples) -> Tensor:
         """Return all True, or raise if a search of blank descriptors finds too few matches."""
@@ -99,7 +103,7 @@ class Matching(Descriptors):
         queries, losses, right = [], [], []
         for fitted, rows, scored in self.searches(examples):
             relevance = self.relevance(scored, brief=True)
-            found = measure_recall(refit(fitted, rows), scored, relevance, (1,), None)
+            found = measure_recall(refit(fitted, rows), scored, relevance, (1,))
             answerable = relevance.positives.nonzero()[:, 0]
             queries += [found.examples[row] for row in answerable.tolist()]
             losses.append(found.losses[answerable])

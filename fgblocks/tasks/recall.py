@@ -6,7 +6,7 @@ are ranked by Euclidean distance, and a query that nothing could match counts as
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,6 @@ from ..ops.nearest import finite_lengths, nearest
 from .reranking import Reranker
 from .score import Row, Score, percent
 
-IDLE = "idle"  # the role of a query that is not asked
 SHOWN = 10  # matches kept for a page, whatever the ranks
 HELD = 1 << 22  # matches held at once
 
@@ -34,7 +33,7 @@ class Relevance:
     keys: Tensor  # (n,): a match is ignored if it has the query's key, as the query itself does
     relation: str  # of a right match to its query, in words
     means: Sequence[str] = ()  # the average precisions to report: "map@r", and perhaps "map"
-    left_out: int = 0  # queries that have no match on another camera
+    left_out: Sequence[int] = ()  # queries that have no match on another camera
 
     def is_right(self, queries: list[int], matches: Tensor) -> Tensor:
         """The rows of Q queries, and of their matches (Q, k) -> (Q, k) bool."""
@@ -75,7 +74,7 @@ class Relevance:
                 "large, degrees given as metres, or wrong labels."
             )
         if self.left_out:
-            yield f"Left out, with no match on another camera: {self.left_out:,} queries."
+            yield f"Left out, with no match on another camera: {len(self.left_out):,} queries."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -95,7 +94,7 @@ class Recall(Score):
 
     @property
     def own_figures(self) -> dict[str, Any]:
-        unanswerable = int((self.relevance.positives == 0).sum()) + self.relevance.left_out
+        unanswerable = int((self.relevance.positives == 0).sum()) + len(self.relevance.left_out)
         return {
             **{f"recall@{n}": percent(self.correct[:, :n].any(1)) for n in self.ranks},
             **super().own_figures,
@@ -107,8 +106,9 @@ class Recall(Score):
     @property
     def notes(self) -> list[str]:
         notes = [*super().notes, *self.relevance.cautions()]
-        pairs = zip(self.examples, self.matches[:, 0].tolist(), strict=True)
-        own = sum(query.group == self.photos[row].group != "" for query, row in pairs)
+        firsts = (self.photos[row] for row in self.matches[:, 0].tolist())
+        pairs = zip(self.examples, firsts, strict=True)
+        own = sum(bool(query.group) and query.group == match.group for query, match in pairs)
         if 10 * own > len(self.examples) and not self.examples[0].camera:
             notes.append(
                 f"For {own:,} of {len(self.examples):,} queries, the first match is of their own "
@@ -134,7 +134,7 @@ def measure_recall(
     examples: Sequence[Example],
     relevance: Relevance,
     ranks: Sequence[int],
-    reranker: Reranker | None,
+    reranker: Reranker | None = None,
 ) -> Recall:
     """Measure recall@N of `descriptors` (n, D), and their MAP@R, which is Musgrave et al.'s."""
     finite_lengths(descriptors, lambda row: f"the descriptor of {examples[row].path}")
@@ -167,22 +167,12 @@ def queries_and_database(examples: Sequence[Example]) -> tuple[list[int], list[i
     """Return the rows of each. Without roles, every row is in both."""
     asks = ("query", "both") if any(example.role for example in examples) else ("",)
     queries = [row for row, example in enumerate(examples) if example.role in asks]
-    database = [row for row, example in enumerate(examples) if example.role not in ("query", IDLE)]
+    database = [row for row, example in enumerate(examples) if example.role != "query"]
     if not queries or not database:
         raise ValueError(f"no photo has the role {'database' if queries else 'query'}")
     if len(examples) < 2:
         raise ValueError("retrieval needs two or more photos")
     return queries, database
-
-
-def only_new_queries(examples: Sequence[Example]) -> list[Example]:
-    """Give roles in which no copy is a query. The rows and the database stay as they are."""
-    has_roles = any(example.role for example in examples)
-    rows = examples if has_roles else [replace(example, role="both") for example in examples]
-    return [
-        replace(row, role=IDLE if row.role == "query" else "database") if row.copy_of else row
-        for row in rows
-    ]
 
 
 def _rankings(

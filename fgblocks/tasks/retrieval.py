@@ -45,11 +45,11 @@ class Retrieval(Matching):
         points = torch.tensor(numbered(example.label for example in examples)).double()[:, None]
         keys = torch.tensor(numbered(map(camera_key, examples)))
         relevance = Relevance(queries, database, points, 0, keys, "of the query's class", ["map@r"])
-        if not brief and any(example.camera for example in examples):
-            return _across_cameras(relevance, examples)
-        if not brief and len(database) <= LARGEST_RANKING:
-            return replace(relevance, means=["map@r", "map"])
-        return relevance
+        by_camera = any(example.camera for example in examples)
+        if brief or not (by_camera or len(database) <= LARGEST_RANKING):
+            return relevance
+        relevance = replace(relevance, means=["map@r", "map"])
+        return _across_cameras(relevance, examples) if by_camera else relevance
 
     def for_data(self, examples: Examples) -> Self:
         self._require_labels(examples)
@@ -116,8 +116,8 @@ def _across_cameras(relevance: Relevance, examples: Sequence[Example]) -> Releva
     if not (queries := [row for row, count in positives.items() if count]):
         raise ValueError("no query has a match on another camera; is the column camera right?")
     database = [row for row in relevance.database if examples[row].label != JUNK]
-    relevance = replace(relevance, queries=queries, database=database, means=["map@r", "map"])
-    return replace(relevance, left_out=len(positives) - len(queries))
+    left_out = [row for row, count in positives.items() if not count]
+    return replace(relevance, queries=queries, database=database, left_out=left_out)
 
 
 def _apart_by_camera(examples: Examples) -> list[Example]:

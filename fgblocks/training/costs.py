@@ -5,12 +5,13 @@ one image alone, in float32. The quickest of a few runs counts, since other work
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -70,18 +71,15 @@ class Meter:
     def of_linear(self, width: int, outputs: int, runtime: Runtime) -> Cost:
         """Return the cost of a centred linear layer, without building one."""
         if (width, outputs) not in self._linear:
-            weight, spent = torch.ones(outputs + 1, width, device=runtime.device), []
-            for _ in range(RUNS):
-                start = _clock(runtime)
-                torch.mv(weight, weight[0])
-                spent.append(_clock(runtime) - start)
-            size = weight.numel()
+            weight = torch.ones(outputs + 1, width, device=runtime.device)
+            timer = timeit.Timer(lambda: weight @ weight[0], timer=lambda: _clock(runtime))
+            size, spent = weight.numel(), timer.repeat(RUNS, number=1)
             self._linear[width, outputs] = Cost(size, 2 * size, min(runtime.gather(spent)))
         return self._linear[width, outputs]
 
 
 def cost_of(model: Model, runtime: Runtime) -> Cost:
-    return _costs_until(model, {}, runtime)[None]
+    return _costs_until(model, [], runtime)[model]
 
 
 def _by_feature(extractor: Extractor, runtime: Runtime) -> dict[Feature, Cost]:
@@ -92,55 +90,45 @@ def _by_feature(extractor: Extractor, runtime: Runtime) -> dict[Feature, Cost]:
         for f in extractor.shapes
         if f.kind == "tap"
     }
-    modules = {feature: backbone.net.get_submodule(stage) for feature, stage in stages.items()}
-    costs = _costs_until(extractor.model, modules, runtime)
+    module = backbone.net.get_submodule
+    until = _costs_until(extractor.model, map(module, stages.values()), runtime)
+    costs = dict.fromkeys([OWN_MAP, *extractor.shapes], until[extractor.model])
     sizes = [(name, value.numel()) for name, value in backbone.net.state_dict().items()]
     for feature, stage in stages.items():
         inside = [i for i, (name, _) in enumerate(sizes) if name.startswith(f"{stage}.")]
         size = sum(size for _, size in sizes[: max(inside, default=len(sizes)) + 1])
-        costs[feature] = costs[feature]._replace(parameters=size)
-    return {feature: costs.get(feature, costs[None]) for feature in (OWN_MAP, *extractor.shapes)}
+        costs[feature] = until[module(stage)]._replace(parameters=size)
+    return costs
 
 
 @torch.no_grad()
 def _costs_until(
-    model: Model, modules: Mapping[Any, nn.Module], runtime: Runtime
-) -> dict[Any, Cost]:
-    """Return the cost up to the end of each of `modules`, and under None that of the whole."""
+    model: Model, parts: Iterable[nn.Module], runtime: Runtime
+) -> dict[nn.Module, Cost]:
+    """Return the cost up to the end of `model`, and of each of its `parts`."""
     shape = model.config.input_shape
     members = [FRAMES] * (len(AXES[model.config.input_kind]) - len(shape))
-    x = torch.ones(1, *members, *shape, device=runtime.device)
-    model, modules, images = (
-        runtime.place(model).eval(),
-        {**modules, None: model},
-        sum(members) or 1,
-    )
+    x, images = torch.ones(1, *members, *shape, device=runtime.device), sum(members) or 1
+    modules = [*parts, runtime.place(model).eval()]
+
+    def readings(read: Callable[[], float]) -> list[float]:
+        """Run the model, and return how far `read()` has risen by the end of each module."""
+        ends: dict[nn.Module, float] = {}
+        with ExitStack() as hooks:
+            for module in modules:
+                hook = module.register_forward_hook(lambda own, *_: ends.update({own: read()}))
+                hooks.enter_context(hook)
+            start = read()
+            model(x)
+        return [(ends[module] - start) / images for module in modules]
+
     with _counting() as counter:
-        counts = _readings(model, x, modules, counter.get_total_flops)
-    runs = [_readings(model, x, modules, lambda: _clock(runtime)) for _ in range(RUNS)]
-    runs = runtime.gather(runs)  # so that all processes decide alike
+        operations = readings(counter.get_total_flops)
+    # Gathered, so that all processes decide alike.
+    runs = runtime.gather([readings(lambda: _clock(runtime)) for _ in range(RUNS)])
     size = sum(value.numel() for value in model.state_dict().values())
-    return {
-        key: Cost(size, counts[key] / images, min(run[key] for run in runs) / images)
-        for key in counts
-    }
-
-
-def _readings(
-    model: Model, x: Tensor, modules: Mapping[Any, nn.Module], read: Callable[[], float]
-) -> dict[Any, float]:
-    """Run `model`, and return how far `read()` has risen by the end of each of `modules`."""
-    found: dict[Any, float] = {}
-    with ExitStack() as hooks:
-        for key, module in modules.items():
-
-            def note(*_: object, key: Any = key) -> None:
-                found[key] = read() - start
-
-            hooks.enter_context(module.register_forward_hook(note))
-        start = read()
-        model(x)
-    return found
+    rows = zip(modules, operations, *runs, strict=True)
+    return {module: Cost(size, counted, min(times)) for module, counted, *times in rows}
 
 
 def _clock(runtime: Runtime) -> float:

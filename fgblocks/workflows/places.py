@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 
 from ..ops.nearest import nearest
-from ..tasks.mining import HardNegativeMiner, checked_descriptors, checked_positions, ranking_loss
-from ..tasks.places import by_place
+from ..tasks.places import (
+    HardNegativeMiner,
+    by_place,
+    checked_descriptors,
+    checked_positions,
+    ranking_loss,
+)
 from ..tasks.score import log, percent
 
 __all__ = ["HardNegativeMiner", "ranking_loss", "recall_at"]
