@@ -302,7 +302,7 @@ class TappingLoader(BackboneLoader):
 
     def build(self, *arguments: Any) -> Any:
         backbone, resolved, self.shapes[OWN_MAP] = super().build(*arguments)
-        for feature in self.choose(backbone.stages):
+        for feature in (one for one in self.choose(backbone.stages) if one != OWN_MAP):
             with suppress(ValueError):
                 self.keys[feature], self.shapes[feature] = backbone.add_tap(*feature)
         return backbone, resolved, self.shapes[OWN_MAP]
