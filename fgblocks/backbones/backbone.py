@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -96,12 +97,17 @@ class Backbone(nn.Module):
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Save memory in training by computing activations again in the backward pass."""
-        for block in map(self.net.get_submodule, self.block_paths):
+        net: Any = self.net
+        hooks = [hook for module in net.modules() for hook in module._forward_hooks.values()]
+        tapped = [h.path for h in hooks if isinstance(h, Recorder) and h.side == "output"]
+        # A hook inside a checkpoint cannot be compiled, and timm's checkpoints enclose the hooks.
+        if hasattr(net, "set_grad_checkpointing") and not tapped:
+            with suppress(AssertionError):  # timm's way to say that a family has none
+                return net.set_grad_checkpointing(enable)
+        for path in self.block_paths:
+            block = net.get_submodule(path)
             vars(block).pop("forward", None)
-            _, *parts = block.modules()
-            hooks = [hook for part in parts for hook in part._forward_hooks.values()]
-            # A tap inside a checkpoint cannot be compiled.
-            if enable and parts and not any(isinstance(hook, Recorder) for hook in hooks):
+            if enable and block._modules and not any(p.startswith(f"{path}.") for p in tapped):
                 block.forward = partial(_checkpointed, block)  # A wrapper would change its keys.
 
     def last_blocks(self, count: int) -> list[nn.Parameter]:
@@ -179,4 +185,12 @@ def _has_attention(net: nn.Module) -> bool:
 
 
 def _checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(type(block).forward, block, *args, use_reentrant=False, **kwargs)
+    """Run `block` in a checkpoint, on copies of any lists: DenseNet and HRNet change theirs."""
+
+    def copied(values: tuple[Any, ...]) -> list[Any]:
+        return [list(value) if isinstance(value, list) else value for value in values]
+
+    def run(*values: Any) -> Any:
+        return type(block).forward(block, *copied(values), **kwargs)
+
+    return checkpoint(run, *copied(args), use_reentrant=False)

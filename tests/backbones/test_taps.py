@@ -198,6 +198,17 @@ def test_checkpointing_saves_memory_and_keeps_the_gradients(spec):
     assert kept_for_backward(thrifty, x) == kept_for_backward(model, x)
 
 
+@pytest.mark.parametrize(
+    "spec", ["densenet121(block_config=[2,2])+tap(stage=1)", "hrnet_w18_small"]
+)
+def test_checkpointing_blocks_whose_input_is_a_list_that_changes(spec):
+    model, x = build_model(spec, input_size=64), torch.randn(2, 3, 64, 64)
+    thrifty = copy.deepcopy(model)
+    thrifty.set_grad_checkpointing()
+    assert trains_every_parameter(model, x) and trains_every_parameter(thrifty, x)
+    assert_equal_to([p.grad for p in thrifty.parameters()], [p.grad for p in model.parameters()])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("spec", "checkpointing"), [(RESNET, False), (RESNET, True), (VIT, True)])
 def test_taps_compile_to_one_graph(spec, checkpointing):
