@@ -15,6 +15,7 @@ from .inference.embed import embed as embed
 from .inference.evaluate import evaluate as evaluate
 from .inference.export import export as export
 from .inference.predict import predict as predict
+from .inference.recalibrate import recalibrate as recalibrate
 from .inference.search import search as search
 from .models.build import build_head as build_head
 from .models.build import build_model as build_model

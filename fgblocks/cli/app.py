@@ -168,6 +168,7 @@ def _add_function(name: str, options: type, show: Callable[[Any], None] | None =
 _add_function("fit", commands.FitOptions, results.show_fit)
 _add_function("compare", commands.CompareOptions, results.show_comparison)
 _add_function("train", commands.TrainOptions)
+_add_function("recalibrate", commands.RecalibrateOptions)
 _add_function("evaluate", commands.EvaluateOptions, results.show_evaluation)
 _add_function("predict", commands.PredictOptions, results.show_rows)
 _add_function("embed", commands.EmbedOptions)

@@ -25,7 +25,8 @@ def show_fit(fitted: "Fitted") -> None:
     if groups["source"] == "found":
         printing.say(
             f"Found look-alikes, such as bursts: the training photos make {groups['count']:,} "
-            "groups, each kept in one fold.\n--report shows some. If all are independent, pass "
+            "groups, each kept in one fold.\nThe folds cannot foresee another day or camera; only "
+            "fresh photos can. --report shows some groups. If all are independent, pass "
             "--groups none."
         )
     elif groups["source"] != "none":
@@ -48,8 +49,8 @@ def show_fit(fitted: "Fitted") -> None:
     printing.say(f"\nSpec: {fitted.model.spec}")
     for line in details["description"]:
         printing.say(f"  {line}")
-    for line in filter(None, [details["labels"], *fitted.notes]):
-        printing.say(line)
+    if details["labels"]:
+        printing.say(details["labels"])
     if fitted.folds:
         printing.say(f"Cross-validated {fitted.folds}")
     if fitted.score:
@@ -80,7 +81,7 @@ def show_evaluation(figures: Mapping[str, Any]) -> None:
     for name, value in figures.items():
         if name == "interval" and value:
             printing.say(f"interval: {value[0]:.2f} to {value[1]:.2f} (95%, of {measure})")
-        elif name in ("levels", "with_duplicates"):
+        elif name in ("levels", "with_duplicates", "open_set"):
             printing.say(f"{name}: " + ", ".join(f"{k} {_text(v, 2)}" for k, v in value.items()))
         elif value is not None and not isinstance(value, dict | list):
             printing.say(f"{name}: {_text(value, 3 if name == 'calibration_error' else 2)}")

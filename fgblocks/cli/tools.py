@@ -99,6 +99,7 @@ def _saved_facts(config: "ModelConfig") -> dict[str, object]:
         "Calibrated": ", ".join(config.calibrated),
         "Temperature": config.temperature if config.temperature != 1 else None,
         "Novelty threshold": config.novelty_threshold,
+        "Least probability of an answer": config.min_probability,
     }
     return {name: value for name, value in facts.items() if value not in ("", None)}
 

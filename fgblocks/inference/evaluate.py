@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
-from ..data.examples import UNLABELLED, Examples, count
-from ..data.inputs import compares_by_cosine
+from ..data.examples import UNLABELLED, Example, Examples, count, first_few
+from ..data.inputs import Inputs, compares_by_cosine
 from ..data.opening import inputs_for, is_multi_image, name_of, open_model, scored_split
 from ..files import write_csv, write_json
 from ..models.model import Model
@@ -12,10 +12,12 @@ from ..options.commands import EvaluateOptions
 from ..options.declaring import command
 from ..results import Record
 from ..runtime import Runtime
+from ..tasks.classification import Classification
+from ..tasks.open_set import answer_figures, open_set_figures, split_off_strangers
 from ..tasks.places import Places
 from ..tasks.registry import tasks_for_scoring
 from ..tasks.score import Row, Score
-from ..tasks.task import Task
+from ..tasks.task import Task, check_outputs, new_rows
 from ..training.preparing import read_examples
 
 log = logging.getLogger("fgblocks")
@@ -41,10 +43,13 @@ def evaluate(options: EvaluateOptions) -> Record:
     )
     main, *others = *firsts, last.with_options(rerank=options.rerank or None)
     main = main.changed(training=every.split("train"))
+    strangers = examples.take([])
+    if isinstance(main, Classification):
+        examples, strangers = split_off_strangers(examples, main.names)
     inputs = inputs_for(loaded, examples, runtime, targets=main.targets, frames=options.frames)
 
     log.info("%s", protocol := _protocol(main, loaded, examples))
-    _, score = main.evaluate(loaded, inputs)
+    outputs, score = main.evaluate(loaded, inputs)
     score.warn()
     split = "query" if isinstance(main, Places) else split.replace("train", "all")
     figures = {"task": main.name, "split": split, "photos": len(score.examples)}
@@ -55,14 +60,35 @@ def evaluate(options: EvaluateOptions) -> Record:
         extra.warn()
         figures |= {key: value for key, value in extra.figures.items() if key not in figures}
     figures["trained_on"], seen = _trained_on(loaded, score)
+    met: list[Row] = []
+    if isinstance(main, Classification) and (strangers or loaded.config.min_probability):
+        met = _predictions(main, replace(inputs.with_examples(strangers), targets=None))
+        known = main.predictions(outputs, blank=main.blank(inputs))
+        known = [known[row] for row in new_rows(examples)]
+        figures |= answer_figures([*score.examples, *strangers], known + met)
+        figures |= {"open_set": open_set_figures(known, met)} if met else {}
     write_json(options.json, figures)
-    write_csv(options.csv, _table(score))
+    write_csv(options.csv, [*_table(score), *map(_stranger_row, strangers, met)])
     if options.report:
         from ..reports.pages import write_score_page
 
         title = f"{name_of(options.model)} on {name_of(options.data)}"
-        write_score_page(options.report, title, protocol, score, seen)
+        write_score_page(options.report, title, protocol, score, seen, figures, strangers, met)
     return Record(figures, f"Evaluation: {score}")
+
+
+def _predictions(task: Classification, strangers: Inputs) -> list[Row]:
+    if not strangers:
+        return []
+    names = sorted({example.label for example in strangers.examples})
+    log.info("These classes are new, so they are scored as an open set: %s.", first_few(names, 10))
+    check_outputs(outputs := strangers.outputs(strangers.model).values, strangers.examples)
+    return task.predictions(outputs, blank=task.blank(strangers))
+
+
+def _stranger_row(example: Example, prediction: Row) -> Row:
+    guess = {"predicted": prediction["label"], "probability": prediction["probability"]}
+    return {**example.record(), "label": example.label, **guess, "unknown": prediction["unknown"]}
 
 
 def _protocol(task: Task, model: Model, examples: Examples) -> str:

@@ -66,6 +66,7 @@ def _export_for_photos(model: Model, path: Path) -> None:
     facts = {
         "class_names": whole.task.class_names,
         "novelty_threshold": model.config.novelty_threshold,
+        "min_probability": model.config.min_probability,
         "value_range": (value_range := model.pretrained_cfg.get("value_range")),
     }
     metadata = {key: json.dumps(value) for key, value in facts.items() if value is not None}

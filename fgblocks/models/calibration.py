@@ -87,8 +87,8 @@ def calibrate_block(
         own_path = next(p for p, module in calibratable(owners[-1]) if module is block)
         if own_path not in config.calibrated:
             config.calibrated.append(own_path)
-        if data.held_out:  # Both belonged to the scores that this fit has replaced.
-            config.temperature, config.novelty_threshold = 1.0, None
+        if data.held_out:  # They belonged to the scores that this fit has replaced.
+            config.forget_confidence()
     return data if fitted else None
 
 

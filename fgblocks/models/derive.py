@@ -43,6 +43,7 @@ def swap_classes(model: Model, class_names: Sequence[str], class_embeddings: Any
         num_classes=len(names),
         class_names=names,
         novelty_threshold=None,
+        min_probability=None,
         taxonomy=None,
     )
     with torch.random.fork_rng(devices=[]):

@@ -178,6 +178,7 @@ class Model(nn.Module):
             calibrated=[path for path in config.calibrated if not old or path != old.name],
             temperature=1.0,
             novelty_threshold=None,
+            min_probability=None,
             least_contrast=None,
             task=None,
             taxonomy=None,

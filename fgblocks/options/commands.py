@@ -12,6 +12,7 @@ from .shared import (
     Data,
     Groups,
     InputSize,
+    Json,
     ModelOptions,
     Out,
     Overwrite,
@@ -181,6 +182,28 @@ class TrainOptions(ReportOptions, TaskOptions, ModelOptions):
 
 
 @dataclass(eq=False)
+class RecalibrateOptions(RunOptions):
+    """Set a classifier's probabilities, and when it answers, from fresh labelled photos."""
+
+    model: SavedModel
+    data: Data
+    out: Out = None
+    _: KW_ONLY
+    accuracy: Annotated[
+        float | None,
+        Option("Answer only where this share will be right, with 95% confidence.", min=0, max=1),
+    ] = None
+    groups: Groups = "auto"
+    overwrite: Overwrite = False
+    cache: Cache = None
+    json: Json = None
+
+    def __post_init__(self) -> None:
+        if self.accuracy in (0, 1):
+            raise ValueError(f"--accuracy must lie between 0 and 1, as 0.95; got {self.accuracy}")
+
+
+@dataclass(eq=False)
 class EvaluateOptions(ReportOptions, TaskOptions, RunOptions):
     """Score a model: top-1 for a classifier, mAP for several labels, recall@N for descriptors."""
 
@@ -211,7 +234,11 @@ class PredictOptions(ReportOptions, RunOptions):
     taxonomy: Taxonomy = None
     min_probability: Annotated[
         float | None,
-        Option("Answer with the label, else a wider kind, only if this sure.", min=0, max=1),
+        Option(
+            "Answer with the label or a wider kind only if this sure, whatever is saved.",
+            min=0,
+            max=1,
+        ),
     ] = None
     novelty_threshold: Annotated[
         float | None, Option("A greater novelty is unknown; by default the model's own.")

@@ -42,6 +42,7 @@ Cache = Annotated[
     Option("Keep the backbone's features here, for later runs.", role="run", writes="cache"),
 ]
 Csv = Annotated[File | None, Option("Also write this CSV file.", role="output")]
+Json = Annotated[File | None, Option("Also write this JSON file.", role="output")]
 Taxonomy = Annotated[
     File | None, Option("A table of each label and its ever wider kinds.", placeholder="TAXONOMY")
 ]
@@ -119,7 +120,7 @@ class RunOptions:
 class ReportOptions:
     """Where a result is written."""
 
-    json: Annotated[File | None, Option("Also write this JSON file.", role="output")] = None
+    json: Json = None
     report: Annotated[File | None, Option("Also write this HTML page.", role="output")] = None
 
 

@@ -84,6 +84,13 @@ def of_predictions(examples: Sequence[Example], predictions: Sequence[Record]) -
     }
 
 
+def of_strangers(examples: Sequence[Example], predictions: Sequence[Record]) -> Gallery:
+    """Return the photos of new classes that are not called unknown, the least novel first."""
+    passed = [pair for pair in zip(examples, predictions, strict=True) if not pair[1]["unknown"]]
+    passed.sort(key=lambda pair: pair[1]["novelty"])
+    return gallery(passed, lambda pair: (pair[0], {"Labelled": pair[0].label} | _guess(pair[1])))
+
+
 def of_accuracy(score: Accuracy) -> dict[str, Any]:
     """Return a classifier's confused pairs, surest mistakes, classes, matrix and charts."""
     names = score.class_names

@@ -22,10 +22,20 @@ _DETAILS: dict[str, Any] = {
 
 
 def write_score_page(
-    path: File, title: str, caption: str, score: Score, notes: Sequence[str] = ()
+    path: File,
+    title: str,
+    caption: str,
+    score: Score,
+    notes: Sequence[str] = (),
+    figures: Record | None = None,
+    strangers: Sequence[Example] = (),
+    predictions: Sequence[Record] = (),
 ) -> None:
-    """Write a model's figures, and the photos that it got wrong."""
-    _write(path, "score.html", title=title, caption=caption, notes=notes, **_describe(score))
+    """Write a model's figures, and the photos that it got wrong. `predictions` are of strangers."""
+    values = {"figures": figures or {}, "passed": galleries.of_strangers(strangers, predictions)}
+    _write(
+        path, "score.html", title=title, caption=caption, notes=notes, **values, **_describe(score)
+    )
 
 
 def write_training_page(

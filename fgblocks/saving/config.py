@@ -20,6 +20,7 @@ class ModelConfig:
     backbones: dict[str, Any] = field(default_factory=dict)  # what their libraries need offline
     temperature: float = 1.0  # divides the scores
     novelty_threshold: float | None = None  # a photo whose novelty is larger counts as unknown
+    min_probability: float | None = None  # of an answer, as `recalibrate` set it
     least_contrast: float | None = None  # in grey levels; a photo with less counts as unknown
     task: str | None = None  # that it was fitted for
     frames: int | None = None  # the most of a clip that it reads; None is 25
@@ -30,3 +31,7 @@ class ModelConfig:
     random_backbone: bool = False  # whether a backbone never had weights or training
     # Those of `fitted_on` that the backbone has trained on. None is unknown, in an older model.
     tuned_on: list[str] | None = field(default_factory=list, repr=False)
+
+    def forget_confidence(self) -> None:
+        """Drop the temperature and the thresholds, which hold only for the scores that set them."""
+        self.temperature, self.novelty_threshold, self.min_probability = 1.0, None, None

@@ -25,7 +25,7 @@ from .folder import (
 from .migrations import MODEL_STEPS, migrate
 from .sharing import shareable_config
 
-FORMAT = 4
+FORMAT = 5
 MAX_CONFIG_BYTES = 256 << 20
 # The earlier weights keep this name until the new config is in place.
 _EARLIER = ".model.safetensors.earlier"

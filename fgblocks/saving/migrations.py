@@ -32,6 +32,10 @@ def _model_3(config: Saved) -> Saved:
     return config | unknown | {"random_backbone": False}
 
 
+def _model_4(config: Saved) -> Saved:
+    return config | {"min_probability": None}
+
+
 def _descriptors_1(about: Saved) -> Saved:
     return about | {"photos": None}  # It kept no digests of the photos.
 
@@ -101,6 +105,6 @@ def _checkpoint_3(saved: Saved) -> Saved:
     return saved | changed | added | {"copies_validate": True}
 
 
-MODEL_STEPS = {1: _model_1, 2: _model_2, 3: _model_3}  # of config.json
+MODEL_STEPS = {1: _model_1, 2: _model_2, 3: _model_3, 4: _model_4}  # of config.json
 CHECKPOINT_STEPS = {1: _checkpoint_1, 2: _checkpoint_2, 3: _checkpoint_3}  # of checkpoint.pt
 DESCRIPTOR_STEPS = {1: _descriptors_1}  # of NAME.fgblocks.json

@@ -53,6 +53,7 @@ class Classification(OpenSetTask):
     val_share = 0.1
     method = "top-1 and log-loss in five-fold cross-validation"
     _kinds: dict[str, Any] | None = None  # the taxonomy, as a model saves it
+    _saved_least: float | None = None  # the model's own `min_probability`
     _shrinkage: float | None = None
 
     def targets(self, examples: Sequence[Example]) -> Tensor:
@@ -110,9 +111,8 @@ class Classification(OpenSetTask):
 
     def for_model(self, model: Model) -> Self:
         task, saved = super().for_model(model), model.config.taxonomy
-        return task.changed(
-            _kinds=read_taxonomy(self.taxonomy, task.names) if self.taxonomy else saved
-        )
+        kinds = read_taxonomy(self.taxonomy, task.names) if self.taxonomy else saved
+        return task.changed(_kinds=kinds, _saved_least=model.config.min_probability)
 
     def stamp(self, model: Model) -> None:
         super().stamp(model)
@@ -134,6 +134,7 @@ class Classification(OpenSetTask):
         labels, temperature = self.targets(examples)[rows], 1.0
         if not calibrated:
             temperature = fit_temperature(scores[rows].double(), labels, self._weights(labels))
+        model.config.forget_confidence()
         model.config.temperature, scores = temperature, scores.div_(temperature)
         model.config.novelty_threshold = fit_threshold(scores[rows])
         return scores.float()
@@ -194,14 +195,18 @@ class Classification(OpenSetTask):
         return outputs, replace(score, unknown=unknown[new_rows(inputs.examples)])
 
     def present(self, outputs: Tensor, thumbnails: Tensor | None = None) -> dict[str, Tensor]:
-        return {"probabilities": outputs.softmax(1), **super().present(outputs, thumbnails)}
+        probabilities, doubts = outputs.softmax(1), super().present(outputs, thumbnails)
+        is_sure = probabilities.amax(1) >= (self._saved_least or 0)
+        is_sure = is_sure & ~doubts["unknown"] if doubts else is_sure
+        answer = probabilities.argmax(1).where(is_sure, -1)
+        return {"probabilities": probabilities, **doubts, "answer": answer}
 
     def predictions(self, outputs: Tensor, top: int = 1, blank: Tensor | bool = False) -> list[Row]:
         probabilities = outputs.softmax(1)
         best = probabilities.topk(min(top, len(self.names)))
-        answers = Taxonomy(self.names, self._kinds).answers(
-            probabilities, self.min_probability or 0, self.is_unknown(outputs, blank)
-        )
+        # The saved threshold promises an accuracy of labels, and not of their wider kinds.
+        taxonomy = Taxonomy(self.names, None if self.min_probability is None else self._kinds)
+        answers = taxonomy.answers(probabilities, self._least or 0, self.is_unknown(outputs, blank))
         columns = best.indices.tolist(), best.values.tolist(), self.doubts(outputs, blank)
         records = []
         for labels, values, doubts, answer in zip(*columns, answers, strict=True):
@@ -211,16 +216,16 @@ class Classification(OpenSetTask):
         return records
 
     def table(self, prediction: Row) -> list[Row]:
-        keys = ["novelty", "unknown", *([] if self.min_probability is None else ["answer"])]
+        keys = ["novelty", "unknown", *([] if self._least is None else ["answer"])]
         rest = {key: prediction[key] for key in keys}
         return [{"rank": rank, **one, **rest} for rank, one in enumerate(prediction["top"], 1)]
 
     def summary(self, predictions: Sequence[Row]) -> list[str]:
         lines = super().summary(predictions)
-        if self.min_probability is not None:
+        if self._least is not None:
             answered = sum(each["answer"] is not None for each in predictions)
             lines.append(
-                f"Answered, at a probability of {self.min_probability:g}: "
+                f"Answered, at a probability of {self._least:g}: "
                 f"{answered:,} of {len(predictions):,}."
             )
         return lines
@@ -232,6 +237,10 @@ class Classification(OpenSetTask):
         records = [{**e.record(), "label": self.names[n], "probability": p} for e, n, p in guesses]
         closest = (best[:, 0] - best[:, 1]).argsort(stable=True).tolist()
         return [records[row] for row in in_turns(closest, labels[:, 0].tolist())]
+
+    @property
+    def _least(self) -> float | None:
+        return self._saved_least if self.min_probability is None else self.min_probability
 
     def _note_unmeasured(self, groups: Mapping[str, int]) -> None:
         """Name the classes that the folds could not score, and those with few `groups`."""

@@ -84,7 +84,6 @@ def tasks_for_scoring(
     task, extra = task.for_model(model), []
     if isinstance(task, Classification):
         labels, known = {example.label for example in examples}, set(label_indices(task.names))
-        # Where only some are new, that may as well be a misspelling: the user has to say.
         if asked or labels <= known or (labels & known and not ranks):
             extra = [named_task("retrieval")] if ranks else []
         else:
@@ -97,7 +96,7 @@ def tasks_for_scoring(
     if isinstance(task, Descriptors):
         queries_and_database(examples)
         task.for_data(examples)
-    else:
+    elif not (isinstance(task, Classification) and labels & known):  # Those are an open set.
         task.targets(examples)
     *others, last = [task, *extra]
     return [*others, last.with_options(ranks=ranks or None)]

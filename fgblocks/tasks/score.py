@@ -180,17 +180,22 @@ def standard_error(values: Tensor, groups: Tensor) -> float:
     return math.sqrt(float(residuals.square().sum()) * number / (number - 1)) / len(values)
 
 
-def wilson_interval(right: Tensor, groups: Tensor) -> tuple[float, float]:
-    """Return Wilson's 95% interval in percent, at the effective number of independent examples.
+def effective_count(right: Tensor, groups: Tensor) -> float:
+    """Return how many independent examples would say as much as these, (n,), in their groups.
 
     That number lies between all of them, and what is left if each group is right or wrong as one.
     """
-    share, n = percent(right) / 100, float(len(right))
+    share, n = percent(right) / 100, len(right)
     fewest = n**2 / float(groups.bincount().double().square().sum())
     if share in (0, 1):
-        n = fewest
-    elif variance := standard_error(right, groups) ** 2:
-        n = min(n, max(fewest, share * (1 - share) / variance))
+        return fewest
+    variance = standard_error(right, groups) ** 2
+    return min(n, max(fewest, share * (1 - share) / variance)) if variance else n
+
+
+def wilson_interval(right: Tensor, groups: Tensor) -> tuple[float, float]:
+    """Return Wilson's 95% interval in percent, at the effective number of independent examples."""
+    share, n = percent(right) / 100, effective_count(right, groups)
     centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
     margin = Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
     return 100 * max(0.0, centre - margin), 100 * min(1.0, centre + margin)

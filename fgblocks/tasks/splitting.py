@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from ..data.examples import UNLABELLED, Example, Examples, count
 from ..data.inputs import Inputs
+from .classification import Classification
 from .task import Task
 
 log = logging.getLogger("fgblocks")
 
 TEST_SHARE = 0.2
+LARGE_VAL = 50  # photos, which are enough to calibrate a classifier
 FAR = 1e9  # frames
 
 
@@ -38,15 +40,16 @@ def with_found_groups(inputs: Inputs) -> Examples:
     return inputs.examples.with_rows([*train, *inputs.examples.split("val", "test")])
 
 
-def split_for_fitting(examples: Examples, guesses: bool = False) -> Examples:
-    """Name all that `fit` learns from train, and all that it only scores test."""
+def split_for_fitting(task: Task, examples: Examples, guesses: bool = False) -> Examples:
+    """Name train what `fit` learns from, val what calibrates it, and test what it only scores."""
     unlabelled, val, test = (examples.split(name) for name in (UNLABELLED, "val", "test"))
     train = examples.split("train", "all") if guesses else _training(examples)
     if val and not test:
         log.info("There is no test split, so val is kept out of the fit, to score on.")
     if val and test and examples.is_sequence:  # Each split counts its frames from 0.
         val = val.with_rows(replace(e, position=(e.position[0] + FAR,)) for e in val if e.position)
-    val = val.changed(split="train" if test else "test")
+    if not isinstance(task, Classification) or sum(not e.copy_of for e in val) < LARGE_VAL:
+        val = val.changed(split="train" if test else "test")
     return examples.with_rows([*train.changed(split="train"), *val, *test, *unlabelled])
 
 

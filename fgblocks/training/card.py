@@ -16,8 +16,9 @@ import huggingface_hub as hub
 from ..backbones import registered
 from ..data.examples import SPLITS, Examples, count
 from ..models.model import Model
-from ..options.commands import FitOptions, TrainOptions
+from ..options.commands import FitOptions
 from ..options.declaring import spell_flags
+from ..options.shared import RunOptions
 from ..saving.card import write_readme
 from ..saving.folder import CONFIG
 from ..saving.sharing import shareable_spec
@@ -38,7 +39,7 @@ def describe_model(
     examples: Examples,
     scores: Mapping[str, Mapping[str, Any] | None],
     specs: Sequence[str],
-    options: FitOptions | TrainOptions,
+    options: RunOptions,
     story: str = "",
 ) -> None:
     """Describe the model that is saved in `folder`. `scores` holds figures under their titles."""
@@ -72,9 +73,9 @@ def describe_model(
     write_readme(folder, "\n\n".join(parts))
 
 
-def _command(specs: Sequence[str], options: FitOptions | TrainOptions) -> str:
+def _command(specs: Sequence[str], options: RunOptions) -> str:
     """Spell the run as a command, with words in the place of paths."""
-    name = "train" if isinstance(options, TrainOptions) else "fit"
+    name = type(options).__name__.removesuffix("Options").lower()
     given = [shlex.quote(shareable_spec(spec)) for spec in specs]
     if isinstance(options, FitOptions) and options.classes is not None:
         options = replace(options, classes="CLASSES")  # A list would repeat its flag.

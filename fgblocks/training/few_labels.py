@@ -217,7 +217,7 @@ def _open_teacher(options: FitOptions) -> Model | None:
 
 def _may_be_guessed(examples: Examples) -> list[int]:
     """Return the unlabelled rows that are not held out, and share no group with one that is."""
-    held = {e.group for e in examples if "test" in (e.split, e.joins) or e.joins == "val"}
+    held = {e.group for e in examples if {e.split, e.joins} & {"val", "test"}}
     return [
         row
         for row, example in enumerate(examples)

@@ -20,10 +20,9 @@ from ..options.declaring import command, spell_flags
 from ..saving.format import check_free
 from ..tasks import splitting
 from ..tasks.classification import Classification
-from ..tasks.matching import Matching
 from ..tasks.score import Score
 from ..tasks.task import Task
-from . import labelling
+from . import held_out, labelling
 from .building import SpecBuilder
 from .candidates import Candidate, Limits, descriptor_width
 from .card import describe_model
@@ -54,7 +53,6 @@ class Fitted:
     candidates: Sequence[Candidate] = ()
     shortlist: Mapping[str, str] = field(default_factory=dict)  # specs to show, with their marks
     read: Sequence[Example] = ()  # the examples of every split
-    notes: list[str] = field(default_factory=list)  # what to know before reading a score
 
     @property
     def ranked_by(self) -> str:
@@ -112,11 +110,12 @@ def _fit(builder: SpecBuilder, options: FitOptions, out: Path | None) -> Fitted:
     if options.csv:
         labelling.check_table(task, read)
     log.info("%s", splitting.describe(task, read))
-    examples = splitting.split_for_fitting(read, guesser.guesses)
+    examples = splitting.split_for_fitting(task, read, guesser.guesses)
     model, inputs, selection, fit = _choose_and_fit(guesser, task, examples)
     if framing := describe_framing(model, fit.examples or examples, fit.unmirrored):
         log.info("%s", framing)
-    _note_gaps(model, fit)
+    if not (validated := held_out.calibrate_on_val(task, model, inputs)):
+        _note_gaps(model, fit)
     if out:  # Now, so that nothing after this can lose it.
         model.save_pretrained(out)
 
@@ -134,7 +133,7 @@ def _fit(builder: SpecBuilder, options: FitOptions, out: Path | None) -> Fitted:
 
     score, to_label, failures = None, [], selection.left_out.failed
     try:
-        if scored := _scored(task, inputs):
+        if scored := held_out.scored_split(task, inputs):
             tested, score = task.evaluate(model, scored)
             outputs |= labelling.by_key(scored.examples, tested) if options.csv else {}
             score.warn()
@@ -148,7 +147,12 @@ def _fit(builder: SpecBuilder, options: FitOptions, out: Path | None) -> Fitted:
     if options.csv and model.spec not in failures:
         labelling.write_table(options.csv, task, read, outputs, to_label, suspects)
     builder.report()
+    if doubt := held_out.contradiction(folds, score, out) or held_out.contradiction(
+        folds, validated, out
+    ):
+        log.warning("%s", doubt)
     story = guesser.story(fit.examples)
+    story += _how_to_score(task, bool(validated)) if story and not folds else ""
     if out:
         scores = {k: s.figures for k, s in [("Test", score), ("Cross-validation", folds)] if s}
         describe_model(out, model, task, examples, scores, builder.named, options, story)
@@ -156,7 +160,7 @@ def _fit(builder: SpecBuilder, options: FitOptions, out: Path | None) -> Fitted:
 
     details = _details(task, model, selection, candidates, score)
     details["cross_validation"] = folds and {"photos": len(folds.examples), **folds.figures}
-    details |= {"framing": framing, "labels": story}
+    details |= {"framing": framing, "labels": story, "contradiction": doubt}
     return Fitted(
         model.cpu().eval(),
         [_record(candidate, details["measure"]) for candidate in candidates],
@@ -173,7 +177,6 @@ def _fit(builder: SpecBuilder, options: FitOptions, out: Path | None) -> Fitted:
         candidates,
         selection.shortlist(),
         examples,
-        [_how_to_score(task)] if story and not folds else [],
     )
 
 
@@ -204,10 +207,11 @@ def _choose_and_fit(
     return model, inputs, selection, fit
 
 
-def _how_to_score(task: Task) -> str:
+def _how_to_score(task: Task, is_calibrated: bool) -> str:
+    unsure = "" if is_calibrated else ", and the probabilities are not calibrated"
     return (
-        "The folds give no score, since a guess is never scored as a label, and the probabilities "
-        f"are not calibrated. Two labels a class, {2 * len(task.names):,} in all, give a score."
+        f" A guess is never scored as a label, so the folds give no score{unsure}. Two labels a "
+        f"class, {2 * len(task.names):,} in all, give a score."
     )
 
 
@@ -218,16 +222,6 @@ def _record(candidate: Candidate, measure: str) -> dict[str, Any]:
         unknown = dict.fromkeys((measure, "interval", "held_out_loss"))
         return record | unknown | {"agreement": record[measure]}
     return record
-
-
-def _scored(task: Task, inputs: Inputs) -> Inputs:
-    """Return the test split or, where there is none, the queries, which are never fitted on."""
-    train = inputs.split("train")
-    if inputs.split("test") or all(map(splitting.is_fitted_on, train.examples)):
-        return inputs.split("test")
-    if isinstance(task, Matching):  # The queries need their database.
-        return train
-    return train.where(lambda example: example.role == "query" and task.name)
 
 
 def _note_gaps(model: Model, fit: Fit) -> None:

@@ -44,7 +44,7 @@ def read_examples(
         columns=options.columns,
         layout=options.layout,
         images=options.images,
-        sequence=options.tolerance is not None,
+        sequence=getattr(options, "tolerance", None) is not None,
         groups=options.groups,
         crop_to_box=options.crop_to_box,
         model=model,

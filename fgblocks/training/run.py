@@ -149,7 +149,7 @@ class Run:
             else:
                 task.set_confidence(twin, outputs, val.examples)
         elif epoch:  # Those of the start no longer hold, and no photo is left to set them.
-            twin.config.temperature, twin.config.novelty_threshold = 1.0, None
+            twin.config.forget_confidence()
         self.offer(twin, epoch, score, average)
         return score
 
@@ -265,7 +265,7 @@ class Run:
         """Fit the start again on `inputs`, now that no epoch is left to choose."""
         config = model.config
         validated = config.temperature, config.novelty_threshold
-        config.temperature, config.novelty_threshold = 1.0, None
+        config.forget_confidence()
         if not self._fit(model, inputs, list(self.fitter.only or ())):
             config.temperature, config.novelty_threshold = validated
         stamp(model, self.fitter.task, inputs.where(is_fitted_on))

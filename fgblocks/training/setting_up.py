@@ -159,7 +159,7 @@ def _initial_model(
         model = copy.deepcopy(source)
         if preprocessing := model.config.preprocessing:
             model.config.preprocessing = with_resize(preprocessing, options.resize)
-        model.config.temperature, model.config.novelty_threshold = 1.0, None
+        model.config.forget_confidence()
         task.adapt(model)
         # Whatever it was fitted on may include the photos that are about to validate it.
         scorers = [
