@@ -120,9 +120,14 @@ def test_a_replaced_step_has_its_own_abilities():
     assert_equal_to(result.loss, F.cross_entropy(model(X), TARGETS["label"]))
 
 
-def test_the_objective_refuses_a_module_that_was_not_built():
-    with pytest.raises(TypeError, match="needs a built model or head, got Sequential"):
-        Objective(nn.Sequential(build_head("avg", (4, 3, 3), num_classes=3)))
+@pytest.mark.parametrize("built", [True, False])
+def test_the_objective_takes_a_module_that_holds_a_head(built):
+    head = build_head("tree(width=4)", (4, 3, 3), num_classes=3).eval()
+    stem = nn.Conv2d(4, 4, 1)
+    expected = Objective(head)(stem(X), TARGETS)
+    found = Objective(nn.Sequential(stem, head if built else head.steps.tree))(X, TARGETS)
+    assert_equal_to(tuple(found), tuple(expected))
+    assert torch.autograd.grad(found.loss, stem.weight)[0].any()
 
 
 def test_calibrate_calls_a_module_of_other_arguments():
