@@ -1,7 +1,8 @@
 """T-CNN with boxes and two embedding spaces, then zero-shot on classes left out of training.
 
 FOLDER holds images.csv (path, label, split, x, y, width, height) and class_attributes.csv (label,
-then percentages in columns named relation::value). Needs the `knowledge` extra.
+then percentages in columns named relation::value). Needs the `knowledge` extra. With
+`--texts FILE`, a list of the classes, SigLIP's vectors of their names take the attributes' place.
 """
 
 import csv
@@ -32,15 +33,19 @@ def embeddings(table: Path, names: list[str]) -> list[dict[str, Tensor]]:
 
 
 def main() -> None:
-    args = arguments(__doc__, size=160, epochs=5, unseen=10)
+    args = arguments(__doc__, size=160, epochs=5, unseen=10, texts="")
     with (args.folder / "images.csv").open() as file:
         rows = [r | {"path": args.folder.resolve() / r["path"]} for r in csv.DictReader(file)]
     names = sorted({row["label"] for row in rows})
     unseen = names[:: len(names) // args.unseen][: args.unseen]
-    tables = embeddings(args.folder / "class_attributes.csv", names)
+    if args.texts:
+        tables = [knowledge.from_texts(args.texts, names)]
+    else:
+        tables = embeddings(args.folder / "class_attributes.csv", names)
+    dims = [len(table[names[0]]) for table in tables]
     spec = (
         f"product({args.backbone}(stage=layer3)+avg+linear(dim=512)+box,"
-        f"{args.backbone}+avg+linear(dim=512))+semantic(dims=[120,{len(tables[1][names[0]])}])"
+        f"{args.backbone}+avg+linear(dim=512))+semantic(dims={dims})"
     )
 
     with tempfile.TemporaryDirectory() as folder:

@@ -36,6 +36,7 @@ class Example:
     item: Callable[[], Any] | None = field(default=None, compare=False, repr=False)
     # The rest is filled in after the reader.
     joins: str = ""  # the split that an unlabelled row will be in once it has a label
+    cluster: str = ""  # of bursts that were found: the groups that one fold holds out together
     guessed: bool = False  # whether a model gave the label, so that no score may count it
     cropped: bool = False  # whether the example is the crop of its box
     members: tuple["Example", ...] = ()  # the photos of a set
@@ -181,6 +182,11 @@ def numbered(names: Iterable[str]) -> list[int]:
 
 def group_numbers(examples: Iterable[Example]) -> list[int]:
     return numbered(example.group for example in examples)
+
+
+def rarest_labels(examples: Sequence[Example]) -> list[str]:
+    sizes = Counter(label for example in examples for label in example.labels)
+    return [min(example.labels, key=sizes.__getitem__, default="") for example in examples]
 
 
 def clean_name(name: str) -> str:

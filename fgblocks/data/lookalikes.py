@@ -8,6 +8,10 @@ weakest links where a group would hold over 80% of its class.
 Nothing is linked unless 15% of the photos, and at least 12, have a very close twin: one that 5%
 would have by chance, at under 0.3 of the usual distance in its class. So independent photos stay
 apart. A twin that is in the photo's group already, as its copy is, does not count.
+
+The links miss the bursts of one shelf or one day that look a little different. So for the folds,
+the groups of each class are joined further, into one of Ward's clusters for each fold. That would
+cost independent photos about 20 points, so it too waits for bursts.
 """
 
 from collections import defaultdict
@@ -23,7 +27,8 @@ from torch.nn.functional import normalize
 
 from ..backbones.trace import first_tensor
 from ..models.model import Model
-from .examples import Examples, group_numbers, numbered
+from ..ops.folds import FOLDS
+from .examples import Examples, group_numbers, numbered, rarest_labels
 from .groups import Link, merged
 from .neighbours import HELD, nearest_others
 
@@ -81,8 +86,31 @@ def with_lookalikes(examples: Examples, sketches: Tensor) -> Examples:
     """Merge the groups of bursts, if there are any, given a sketch of each example, (n, D)."""
     labels = torch.tensor(numbered(example.label for example in examples))
     groups = torch.tensor(group_numbers(examples))
-    links = _links(normalize(sketches - sketches.mean(0)), labels, groups) if labels.any() else []
-    return replace(merged(examples, links), grouping="found" if links else "none")
+    sketches = normalize(sketches - sketches.mean(0))
+    links = _links(sketches, labels, groups) if labels.any() else []
+    examples = replace(merged(examples, links), grouping="found" if links else "none")
+    return _with_clusters(examples, sketches) if links else examples
+
+
+def _with_clusters(examples: Examples, sketches: Tensor) -> Examples:
+    """Cut each class into clusters. A photo stands at its group's mean, so no group is divided."""
+    from scipy.cluster.hierarchy import fcluster, ward
+    from sklearn.metrics import pairwise_distances_argmin
+
+    groups = torch.tensor(group_numbers(examples))
+    sums = sketches.new_zeros(int(groups.max()) + 1, sketches.shape[1])
+    means = (sums.index_add_(0, groups, sketches) / groups.bincount()[:, None]).numpy()
+    labels = rarest_labels(examples) if examples.several_labels else [e.label for e in examples]
+    first, classes, clusters = dict[int, str](), defaultdict(list), {}
+    for group, label in zip(groups.tolist(), labels, strict=True):
+        classes[first.setdefault(group, label)].append(group)
+    for label, members in classes.items():
+        sample, own = means[members[:: 1 + len(members) // SAMPLED]], sorted(set(members))
+        numbers = fcluster(ward(sample), FOLDS, "maxclust") if len(sample) > 1 else [1]
+        for group, nearest in zip(own, pairwise_distances_argmin(means[own], sample), strict=True):
+            clusters[group] = f"{label}/{numbers[nearest]}"
+    pairs = zip(examples, groups.tolist(), strict=True)
+    return examples.with_rows(replace(example, cluster=clusters[group]) for example, group in pairs)
 
 
 def _links(sketches: Tensor, labels: Tensor, groups: Tensor) -> list[Link]:

@@ -1,6 +1,5 @@
 """Several labels a photo: one logit for each, scored by mean average precision."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +17,7 @@ from ..data.examples import (
     check_spellings,
     first_few,
     label_indices,
+    rarest_labels,
 )
 from ..models.model import Model
 from ..ops.ridge import fit_logistic
@@ -61,9 +61,7 @@ class Multilabel(OpenSetTask):
         return super().for_data(examples)
 
     def strata(self, examples: Sequence[Example]) -> list[str]:
-        """Name each example's rarest label."""
-        sizes = Counter(label for example in examples for label in example.labels)
-        return [min(example.labels, key=sizes.__getitem__, default="") for example in examples]
+        return rarest_labels(examples)
 
     def describe(self, examples: Examples) -> str:
         return "scored by mean average precision"

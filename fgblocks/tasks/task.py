@@ -131,10 +131,11 @@ class Task:
         return hold_out_groups(examples, self.strata(examples), share, purpose)
 
     def folds(self, examples: Sequence[Example]) -> list[Tensor]:
-        """Return the rows of each fold. A copy goes with its original.
+        """Return the rows of each fold. A copy goes with its original, and a cluster stays whole.
 
         Examples that the backbone has trained on are in none, and nor are their copies.
         """
+        examples = [replace(e, group=e.cluster) if e.cluster else e for e in examples]
         row_of = {e.path: row for row, e in enumerate(examples) if e.path}
         links = [(row_of[e.copy_of], n) for n, e in enumerate(examples) if e.copy_of in row_of]
         unseen = torch.tensor([not example.trained_on for example in examples])

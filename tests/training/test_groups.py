@@ -57,6 +57,16 @@ def test_bursts_with_arbitrary_labels_score_chance(tmp_path, source):
         assert record["interval"][1] - record["interval"][0] > 15, "it counts bursts"
 
 
+def test_the_folds_hold_out_the_bursts_of_one_day_together(tmp_path):
+    """The label is the day's, and arbitrary. Its three bursts are too far apart to be linked."""
+    day = BURST // 3
+    vectors = 0.55 * noise(20, seed=2)[day] + 0.7 * noise(60)[BURST] + 0.15 * noise(300, seed=1)
+    found = fgblocks.fit(PLAIN, write_table(tmp_path, vectors, label=day % 4))
+    named = fgblocks.fit(PLAIN, write_table(tmp_path, vectors, label=day % 4, group=BURST))
+    assert found.groups["source"] == "found" and found.groups["count"] > 30
+    assert found.folds.value < 45 and named.folds.value > 50
+
+
 @pytest.mark.parametrize("named", [True, False])
 def test_train_and_compare_hold_out_whole_bursts(tmp_path, named):
     """Only a dozen bursts are held out, so there are as many classes, of which chance gets 8%."""
