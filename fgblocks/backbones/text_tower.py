@@ -39,7 +39,7 @@ def embed_texts(backbone: Term, texts: Sequence[str]) -> TextVectors:
 
     place = _place(backbone)
     name, _, revision = place.partition("@") if isinstance(place, str) else (place, "", "")
-    source = {"revision": revision or None, "trust_remote_code": False}
+    source: dict[str, Any] = {"revision": revision or None, "trust_remote_code": False}
     with quiet(), torch.random.fork_rng(devices=[]):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
         model = transformers.AutoModel.from_pretrained(

@@ -52,7 +52,7 @@ def evaluate(options: EvaluateOptions) -> Record:
     outputs, score = main.evaluate(loaded, inputs)
     score.warn()
     split = "query" if isinstance(main, Places) else split.replace("train", "all")
-    figures = {"task": main.name, "split": split, "photos": len(score.examples)}
+    figures: Row = {"task": main.name, "split": split, "photos": len(score.examples)}
     figures |= score.figures
     for other in others:
         log.info("%s", _protocol(other, loaded, examples))

@@ -104,9 +104,10 @@ def _recalibrate(
     if known:
         known = fresh.with_rows(example for example in fresh if example.label in index)
         task.set_confidence(model, outputs[labels >= 0], known)
+    task = task.changed(novelty_threshold=model.config.novelty_threshold)
     outputs, blank = outputs * before / model.config.temperature, task.blank(inputs)
     if options.accuracy is not None and known:
-        passes = ~task_of(model).for_model(model).is_unknown(outputs, blank)
+        passes = ~task.is_unknown(outputs, blank)
         probabilities, guesses = outputs[passes].softmax(1).max(1)
         groups, right = torch.tensor(group_numbers(fresh))[passes], guesses == labels[passes]
         model.config.min_probability = least_probability(
@@ -117,7 +118,7 @@ def _recalibrate(
             f"it takes {FEWEST} fresh photos of the model's classes, and about 100 do well; "
             f"label {FEWEST - len(known)} more at least"
         )
-    task, config = task_of(model).for_model(model), model.config
+    task, config = task.for_model(model), model.config
     score = task.score(outputs[labels >= 0], known)
     return {
         **{key: score.figures[key] for key in ("top1", "interval", "calibration_error")},

@@ -70,7 +70,7 @@ class Guesser:
         if self.teacher or self.names:
             return task.for_classes(names)
         labelled = {example.label for example in examples.split("train", "all")}
-        if missing := [name for name in names if name not in labelled] or not labelled:
+        if (missing := [name for name in names if name not in labelled]) or not labelled:
             lacking = f"no labelled photo of {first_few(missing)}" if names else "no labels"
             raise ValueError(
                 f"{examples.source} has {lacking} to learn from. Label some, or pass --teacher. "
