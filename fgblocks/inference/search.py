@@ -216,8 +216,8 @@ def _read(
 ) -> tuple[list[Example], list[Example]]:
     """Return the queries, with what the data knows about them, and the database."""
     source, sequence = options.database, options.tolerance is not None
-    own = {"crop_to_box": options.crop_to_box, "layout": options.layout, "images": options.images}
-    reading = _reading(options, model) | own
+    reading = _reading(options, model)
+    reading.update(crop_to_box=options.crop_to_box, layout=options.layout, images=options.images)
     is_plain = isinstance(source, list)
     if isinstance(source, str | PathLike) and os.path.isdir(source):
         folders = (name for _, names, _ in os.walk(Path(source)) for name in names)

@@ -74,7 +74,7 @@ def of_recall(score: Recall) -> list[Group]:
         else:
             verdict = f"None right among the first {len(correct)}"
         first = score.relevance.queries[index], int(score.matches[index, 0])
-        pairs = score.reranker and score.reranker.pairs(*first)
+        pairs = score.reranker.pairs(*first) if score.reranker else None
         drawing = pairs and _drawing(pairs, picture(query), matches[0].photo)
         return Row(picture(query), matches, query.label, verdict, drawing=drawing)
 
