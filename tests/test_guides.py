@@ -13,9 +13,11 @@ import torch
 import torchvision
 from torch import nn
 
+import fgblocks
 from tests.data.test_stored import write as write_features
 from tests.helpers import ROOT, TINY, python, run
-from tests.photos import write_clips, write_pairs, write_photos, write_places, write_sets
+from tests.photos import COLOURS, write_clips, write_pairs, write_photos, write_places, write_sets
+from tests.training.towers import save_tower
 
 pytestmark = pytest.mark.slow
 
@@ -25,13 +27,13 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def scores_of(name, backbone, measure):
+def scores_of(name, backbone, measure, clip=""):
     """Run every command of the page, and return the last score of each that gives one."""
     page = (ROOT / "docs" / name).read_text().replace("\\\n", "")
     commands = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S))
     commands = re.sub(r"resnet18(\(stage=\w+\))?", backbone, commands)
     commands = commands.replace("240x320", "48x64").replace("dim=900", "dim=15")
-    scores = []
+    commands, scores = re.sub(r"transformers:google/\S+", clip, commands), []
     for line in commands.splitlines():
         _, command, *arguments = shlex.split(line)
         builds = backbone in line
@@ -39,7 +41,7 @@ def scores_of(name, backbone, measure):
         output = run(
             command, *arguments, *["--no-pretrained"] * builds, *["--input-size=32"] * sized
         )
-        if command in ("fit", "train", "evaluate"):
+        if command in ("fit", "train", "evaluate") and "Two labels a class" not in output:
             scores.append(float(re.findall(rf"{measure}:? ([\d.]+\d)", output)[-1]))
     return scores
 
@@ -47,8 +49,16 @@ def scores_of(name, backbone, measure):
 def test_from_photos_to_a_tuned_model(tmp_path):
     shutil.copytree(write_photos(tmp_path / "birds") / "test/red", "new-photos")
     write_photos(tmp_path / "fruit")
-    assert scores_of("guide.md", f"{TINY}(stage=layer2)", "top-?1") == [100] * 4
-    assert (tmp_path / "names.csv").read_text().count(",red,") == 3
+    (more := write_photos(tmp_path / "more", train=9, test=40) / "test").rename("fresh")
+    Path("photos").mkdir()
+    for number, file in enumerate(sorted(more.parent.glob("train/*/*"))):
+        file.rename(f"photos/{number}.jpg")
+    Path("names.txt").write_text("\n".join(COLOURS))
+    clip = save_tower(tmp_path / "clip", photos=tmp_path / "birds")
+    assert scores_of("guide.md", f"{TINY}(stage=layer2)", "top-?1", clip) == [100] * 5
+    named = fgblocks.predict("small", "new-photos")
+    assert [row["label"] for row in named] == ["red"] * 3 and Path("small.onnx").exists()
+    assert (tmp_path / "names.csv").read_text().count(",1,red,") == 3
     assert (tmp_path / "birds.onnx").exists()
 
 
