@@ -9,7 +9,7 @@ from ..results import Records
 from . import printing
 
 if TYPE_CHECKING:
-    from ..training.fit import Fitted
+    from ..training.fitted import Fitted
 
 SHOWN_CLASSES = 10
 SHOWN_PHOTOS = 5
@@ -19,7 +19,7 @@ _COSTS = ("Width", "Size", "GFLOPs", "ms")
 
 def show_fit(fitted: "Fitted") -> None:
     details, groups = fitted.details, fitted.groups
-    for spec, cause in fitted.failures.items():
+    for spec, cause in fitted.selection.left_out.failed.items():
         if spec != fitted.model.spec:
             printing.say(f"Left out {spec}: {cause}")
     if groups["source"] == "found":
@@ -44,7 +44,7 @@ def show_fit(fitted: "Fitted") -> None:
             f"\n{len(fitted.to_label):,} rows have no label yet. --csv and --report list them, "
             "the most useful to label first."
         )
-    if len(fitted.candidates) > 1:
+    if len(fitted.ranking) > 1:
         _show_ranking(fitted)
     printing.say(f"\nSpec: {fitted.model.spec}")
     for line in details["description"]:
@@ -55,7 +55,9 @@ def show_fit(fitted: "Fitted") -> None:
         printing.say(f"Cross-validated {fitted.folds}")
     if fitted.score:
         printing.say(f"Test {fitted.score}")
-    if fitted.model.spec in fitted.failures:  # The warning has said that it is saved.
+    if (
+        fitted.model.spec in fitted.selection.left_out.failed
+    ):  # The warning has said that it is saved.
         raise typer.Exit(1)
 
 
@@ -127,10 +129,10 @@ def _show_ranking(fitted: "Fitted") -> None:
             _text(records[spec]["held_out_loss"], 3),
             *_costs(records[spec]),
         ]
-        for spec, mark in fitted.shortlist.items()
+        for spec, mark in fitted.selection.shortlist().items()
     ]
     printing.table(("", "Spec", _title(measure), "Loss", *_COSTS), rows, numbers=6)
-    if winner is not fitted.ranking[0]:
+    if winner != fitted.ranking[0]:
         printing.say("The least loss is within noise of a smaller model's, so that one is taken.")
     untried = len(details["needs_training"])
     more = f", and {untried} heads that need gradient training" if untried else ""

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..data.examples import first_few
-from ..files import locked
 from ..options.commands import ImportOptions
 from ..options.declaring import Option, command
 from ..options.shared import InChans, InputSize
@@ -130,13 +129,12 @@ def check(
 @command(ImportOptions)
 def import_(options: ImportOptions) -> None:
     from ..models.load import import_checkpoint
-    from ..saving.format import check_free
+    from ..saving.format import check_free, reserved
 
     check_free(out := Path(str(options.out)), options.overwrite)
     size, mean = options.input_size, options.pixel_mean
     model = import_checkpoint(options.file, input_size=size, pixel_mean=mean)
-    with locked(out):
-        check_free(out, options.overwrite)  # Another run may have saved there meanwhile.
+    with reserved(out, options.overwrite):  # Another run may have saved there meanwhile.
         model.save_pretrained(out)
     _, height, width = model.config.input_shape
     printing.say(f"Imported {model.spec}")

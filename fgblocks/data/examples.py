@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,10 @@ class Example:
         if is_stored(self.path):
             return KINDS.get(len(self.shape), "file")
         return "crop" if self.cropped else "photo"
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return key_of(self.record())
 
     def record(self) -> dict[str, Any]:
         """Return what identifies it in JSON: its path and, for a crop, its box."""
@@ -172,6 +176,11 @@ class Examples(Sequence[Example]):
         if self.has_positions and not self.is_sequence:
             known += "; positions in metres"
         return f"Read {self.source} as {self.layout}: {', '.join(parts)}; {known}."
+
+
+def key_of(record: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return what tells the example of a record from any other."""
+    return record["path"], *record.get("box", ())
 
 
 def numbered(names: Iterable[str]) -> list[int]:

@@ -1,7 +1,6 @@
 """Set how sure a classifier is, and when it answers, from fresh labelled photos."""
 
 import logging
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,12 @@ import torch
 
 from ..data.examples import Examples, count, first_few, group_numbers, label_indices
 from ..data.opening import inputs_for, is_multi_image, open_model
-from ..files import locked, write_json
+from ..files import write_json
 from ..models.model import Model
 from ..options.commands import RecalibrateOptions
 from ..options.declaring import command
 from ..runtime import Runtime
-from ..saving.format import check_free
+from ..saving.format import reserved
 from ..tasks.classification import Classification
 from ..tasks.open_set import answer_figures, split_off_strangers
 from ..tasks.registry import task_of
@@ -51,10 +50,7 @@ def recalibrate(options: RecalibrateOptions) -> Recalibrated:
     if not isinstance(task := task_of(model).for_model(model), Classification):
         raise ValueError(f"recalibrate is for one class a photo, and not the task {task.name}")
     out = Path(options.out) if options.out is not None and runtime.is_first else None
-    with ExitStack() as stack:
-        if out:
-            stack.enter_context(locked(out))
-            check_free(out, options.overwrite)
+    with reserved(out, options.overwrite):
         fresh = _fresh(read_examples(options, is_multi_image(model), model), model)
         figures = _recalibrate(model, task, fresh, options, runtime)
         log.info("%s", story := _story(figures, fresh))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..data.examples import Example, first_few
+from ..data.examples import Example, first_few, key_of
 from ..tasks.accuracy import Accuracy
 from ..tasks.multilabel import Precision
 from ..tasks.score import Score
@@ -42,7 +42,7 @@ def doubt(label: str, verb: str, other: str, probability: float) -> Facts:
 
 def of_fit(fitted: Any) -> dict[str, Any]:
     """Return the suspect and the unlabelled photos, the largest groups and the copies."""
-    by_record = {_key(example.record()): example for example in fitted.read}
+    by_record = {example.key: example for example in fitted.read}
     whole = {str(e.path): e for example in fitted.read for e in (example, *example.members)}
     groups = defaultdict(list)
     for example in fitted.examples.split("train"):
@@ -51,7 +51,7 @@ def of_fit(fitted: Any) -> dict[str, Any]:
 
     def suspect(record: Record) -> tuple[Example, Facts]:
         facts = doubt(record["label"], "Likelier", record["likelier"], record["probability"])
-        return by_record[_key(record)], facts
+        return by_record[key_of(record)], facts
 
     def strip(members: list[Example]) -> list[Thumbnail]:
         step = max(1, len(members) // STRIP_PHOTOS)
@@ -61,7 +61,7 @@ def of_fit(fitted: Any) -> dict[str, Any]:
     copies = [[whole[path] for path in pair] for pair in fitted.duplicates[:MAX_COPIES]]
     return {
         "suspects": gallery(fitted.mislabelled, suspect),
-        "to_label": gallery(fitted.to_label, lambda r: (by_record[_key(r)], _guess(r))),
+        "to_label": gallery(fitted.to_label, lambda r: (by_record[key_of(r)], _guess(r))),
         "strips": [(members, strip(members)) for members in bursts[:MAX_STRIPS]],
         "copies": [[(e.split, thumbnail(replace(e, cropped=False))) for e in p] for p in copies],
     }
@@ -170,10 +170,6 @@ def _matrix(score: Accuracy) -> list[tuple[str, int, list[int]]]:
         confused = (one for (a, b), _ in cells.most_common() if a != b for one in (a, b))
         shown = sorted(list(dict.fromkeys(confused))[:MATRIX_CLASSES])
     return [(score.class_names[a], sizes[a], [cells[a, b] for b in shown]) for a in shown]
-
-
-def _key(record: Record) -> tuple[Any, ...]:
-    return record["path"], *record.get("box", ())
 
 
 def _labels(prediction: Record) -> list[str]:

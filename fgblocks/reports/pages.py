@@ -86,7 +86,7 @@ def write_fit_page(path: File, fitted: Any, commands: Sequence[Mapping[str, str]
         fitted=fitted,
         measure=measure,
         folds=fitted.folds,
-        records=[records.pop(spec) for spec in fitted.shortlist if spec in records],
+        records=[records.pop(spec) for spec in fitted.selection.shortlist() if spec in records],
         others=list(records.values()),
         commands=commands,
         **galleries.of_fit(fitted),

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from ..files import digest, file_digest, writing
+from ..files import digest, file_digest, locked, writing
 from .card import remove_stale_card
 from .config import ModelConfig
 from .folder import (
@@ -76,6 +78,15 @@ def check_free(folder: Path, overwrite: bool) -> None:
     if not overwrite and (holds_model(folder) or is_checkpoint(folder / CHECKPOINT)):
         held = "model" if holds_model(folder) else "run"
         raise ValueError(f"{folder} already holds a {held}; --overwrite replaces it")
+
+
+@contextmanager
+def reserved(folder: Path | None, overwrite: bool) -> Iterator[None]:
+    """Keep a free folder, if one is named, for the model that the block will save."""
+    with locked(folder) if folder else nullcontext():
+        if folder:
+            check_free(folder, overwrite)
+        yield
 
 
 def read_model(folder: Path) -> tuple[ModelConfig, dict[str, Tensor]]:

@@ -9,7 +9,15 @@ import torch
 from ..backbones.text_tower import SIGLIP, TextVectors, embed_texts, has_text_tower
 from ..blocks.classifier import Classifier
 from ..data.classes import read_classes
-from ..data.examples import UNLABELLED, Examples, check_known, count, first_few, group_numbers
+from ..data.examples import (
+    UNLABELLED,
+    Examples,
+    check_known,
+    count,
+    first_few,
+    group_numbers,
+    plural,
+)
 from ..data.inputs import Inputs
 from ..data.opening import inputs_for, open_model
 from ..models.model import Model
@@ -140,17 +148,22 @@ class Guesser:
             task.set_confidence(model, found.scores[found.is_scored], scored, calibrated=True)
         return Fit(examples, scored, found.scores[found.is_scored])
 
-    def story(self, examples: Examples) -> str:
+    def story(self, task: Task, examples: Examples, has_folds: bool, has_val: bool) -> str:
         """Say how the labels of these training examples were made, unless people gave them all."""
         guessed = [example for example in examples if example.guessed]
-        source = "by a teacher model" if self.teacher else "by self-training"
-        parts = [f"{count(guessed)} were model-labelled, {source}."] if guessed else []
+        if not (guessed or self.names):
+            return ""
+        parts = [f"The data gave {plural(len(examples) - len(guessed), 'training label')}."]
+        if guessed:
+            source = "a teacher model" if self.teacher else "self-training"
+            parts.append(f"{count(guessed)} were model-labelled, by {source}.")
         if self.names:
-            parts.append(f"The names of the classes make {self.share_of_names:.0%} of its scores.")
-        if parts:
-            given = len(examples) - len(guessed)
-            parts.insert(
-                0, f"{f'{given:,}' if given else 'No'} training labels came with the data."
+            parts.append(f"The names of the classes make {self.share_of_names:.0%} of the scores.")
+        if not has_folds:
+            unsure = "" if has_val else ", and the probabilities are not calibrated"
+            parts.append(
+                f"A guess is never scored as a label, so the folds give no score{unsure}. Two "
+                f"labels a class, {2 * len(task.names):,} in all, give a score."
             )
         return " ".join(parts)
 

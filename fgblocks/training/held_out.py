@@ -3,6 +3,7 @@
 import logging
 import math
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..data.inputs import Inputs
@@ -39,10 +40,24 @@ def scored_split(task: Task, inputs: Inputs) -> Inputs:
     return train.where(lambda example: example.role == "query" and task.name)
 
 
-def contradiction(folds: Score | None, held: Score | None, out: Path | None) -> str | None:
-    """Say how a classifier's held-out score belies its folds, and what mends that."""
-    if not isinstance(held, Accuracy) or held.has_only_copies:
+def warn_of_contradiction(
+    folds: Score | None, held: Sequence[Score | None], out: Path | None
+) -> str | None:
+    """Say how the first of a classifier's `held` scores belies its folds, and what mends that."""
+    scores = (one for one in held if isinstance(one, Accuracy) and not one.has_only_copies)
+    if not (faults := next(filter(None, (_faults(folds, score) for score in scores)), None)):
         return None
+    source, target = (shlex.quote(f"{out or 'model'}{end}") for end in ("", "-recalibrated"))
+    warning = (
+        f"The held-out photos contradict the {'folds' if folds else 'fit'}: {'; '.join(faults)}. "
+        "To make the probabilities and thresholds hold, label about 100 fresh photos, and run: "
+        f"fgblocks recalibrate {source} --data FRESH --out {target}"
+    )
+    log.warning("%s", warning)
+    return warning
+
+
+def _faults(folds: Score | None, held: Accuracy) -> list[str]:
     faults, sure = [], 100 * float(held.confidence.mean())
     if folds and _is_clear(folds.value - held.value, math.hypot(folds.error, held.error)):
         faults.append(f"top-1 is {held.value:.1f}, where the folds said {folds.value:.1f}")
@@ -52,14 +67,7 @@ def contradiction(folds: Score | None, held: Score | None, out: Path | None) -> 
     unknown = 100 * held.unknown.double()
     if _is_clear(float(unknown.mean()) - EXPECTED_UNKNOWN, standard_error(unknown, held.groups)):
         faults.append(f"{unknown.mean():.0f}% are called unknown, and not {EXPECTED_UNKNOWN:.0f}%")
-    if not faults:
-        return None
-    source, target = (shlex.quote(f"{out or 'model'}{end}") for end in ("", "-recalibrated"))
-    return (
-        f"The held-out photos contradict the folds: {'; '.join(faults)}. Trust the lower score. "
-        "To make the probabilities and thresholds hold, label about 100 fresh photos, and run: "
-        f"fgblocks recalibrate {source} --data FRESH --out {target}"
-    )
+    return faults
 
 
 def _is_clear(gap: float, error: float) -> bool:

@@ -1,13 +1,12 @@
 """Close the loop of labelling: which examples to look at next, and a table to correct them in."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..data.examples import UNLABELLED, Example, Examples
+from ..data.examples import Example, Examples, key_of
 from ..data.inputs import Inputs
 from ..files import File, shareable, write_csv
 from ..models.model import Model
@@ -15,29 +14,25 @@ from ..tasks.novelty import OpenSetTask
 from ..tasks.score import Row
 from ..tasks.task import Task, check_outputs
 
-Outputs = dict[Any, Tensor]  # by the key of an example
 
+class Outputs:
+    """A model's output for any example of `inputs`: one that was noted, or else a new one."""
 
-def key_of(record: Mapping[str, Any]) -> tuple[Any, ...]:
-    return record["path"], *record.get("box", ())
+    def __init__(self, model: Model, inputs: Inputs) -> None:
+        self.model, self.inputs = model, inputs
+        self._noted: list[tuple[Sequence[Example], Tensor]] = []
 
+    def note(self, examples: Sequence[Example], outputs: Tensor) -> None:
+        self._noted.append((examples, outputs))
 
-def by_key(examples: Sequence[Example], outputs: Tensor) -> Outputs:
-    return {key_of(e.record()): row for e, row in zip(examples, outputs, strict=True)}
-
-
-def with_the_rest(known: Outputs, model: Model, inputs: Inputs) -> Outputs:
-    """Add to the `known` outputs those of `model` for the other examples of `inputs`."""
-    if not (rest := inputs.where(lambda example: key_of(example.record()) not in known)):
-        return known
-    check_outputs(outputs := rest.outputs(model).values, rest.examples)
-    return known | by_key(rest.examples, outputs)
-
-
-def to_label(task: Task, examples: Examples, outputs: Outputs) -> list[Row]:
-    """List the unlabelled examples with their predictions, the most useful to label first."""
-    unlabelled = examples.split(UNLABELLED)
-    return task.to_label(_stacked(unlabelled, outputs), unlabelled) if unlabelled else []
+    def of(self, examples: Sequence[Example]) -> Tensor:
+        keys = [example.key for example in examples]
+        missing = set(keys).difference(e.key for noted, _ in self._noted for e in noted)
+        if rest := self.inputs.where(lambda example: example.key in missing):
+            check_outputs(outputs := rest.outputs(self.model).values, rest.examples)
+            self.note(rest.examples, outputs)
+        rows = {e.key: row for pair in self._noted for e, row in zip(*pair, strict=True)}
+        return torch.stack([rows[key] for key in keys])
 
 
 def check_table(task: Task, examples: Examples) -> None:
@@ -58,11 +53,14 @@ def write_table(
 ) -> None:
     """Write every row as `fit` reads it: those to label, then the suspects, then the others."""
     place = {key_of(record): n for n, record in enumerate([*unlabelled, *suspects])}
-    ordered = sorted(examples, key=lambda e: place.get(key_of(e.record()), len(place)))
+    ordered = sorted(examples, key=lambda e: place.get(e.key, len(place)))
     column = "labels" if examples.several_labels else "label"
     has_splits = any((e.joins or e.split) != "all" for e in examples)
     # A group that nobody named goes by the path of one of its photos.
     unnamed = {str(member.path) for example in examples for member in (example, *example.members)}
+
+    def spelled(name: File) -> str:
+        return shareable(name, Path(path).parent) if Path(name).is_absolute() else str(name)
 
     def rows(example: Example, guess: Row) -> Iterator[Row]:
         split = (example.joins or example.split).replace("all", "train")
@@ -71,21 +69,14 @@ def write_table(
             "guess": guess["label"] if column == "label" else ";".join(guess["labels"]),
             "probability": guess["top"][0]["probability"],
             "novelty": guess["novelty"],
-            "suspect": bool(example.label) and key_of(example.record()) in place,
+            "suspect": bool(example.label) and example.key in place,
         }
         row |= {"split": split} if has_splits else {}
-        row |= {} if example.group in unnamed else {"group": _hidden(example.group)}
-        row |= {"set": _hidden(example.path)} if example.members else {}
+        row |= {} if example.group in unnamed else {"group": spelled(example.group)}
+        row |= {"set": spelled(example.path)} if example.members else {}
         for member in example.members or [example]:
             box = {"box": member.box} if member.box else {}
             yield {"path": shareable(member.path, Path(path).parent), **row, **box}
 
-    def _hidden(name: File) -> str:
-        return shareable(name, Path(path).parent) if Path(name).is_absolute() else str(name)
-
-    guesses = task.predictions(_stacked(ordered, outputs))
+    guesses = task.predictions(outputs.of(ordered))
     write_csv(path, [row for pair in zip(ordered, guesses, strict=True) for row in rows(*pair)])
-
-
-def _stacked(examples: Sequence[Example], outputs: Outputs) -> Tensor:
-    return torch.stack([outputs[key_of(example.record())] for example in examples])

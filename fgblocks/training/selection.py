@@ -40,7 +40,7 @@ class Selection:
         for one in self.candidates:
             is_new = len(one.branches) < 2 and kinds[one.spec] not in map(kinds.get, marks)
             has_room = len(marks) <= ALTERNATIVES and (is_new or one is self.candidates[0])
-            if has_room or self.sources[one.spec] not in map(self.sources.get, marks):
+            if has_room or self.sources.get(one.spec) not in map(self.sources.get, marks):
                 marks.setdefault(one.spec, "")
         if self.baseline in kinds and self.baseline != self.spec:
             marks[self.baseline] = "plain"
