@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -39,17 +38,14 @@ def read_classes(source: Any) -> dict[str, str]:
 
 
 def _in_file(path: Path) -> list[tuple[str, str]]:
-    table = None
-    if path.suffix.lower() in (".xlsx", ".jsonl", ".parquet"):
-        table = read_table(path)
-    else:
-        with suppress(ValueError):  # It has one column.
-            table = read_table(path)
+    table, is_list = read_table(path), path.suffix.lower() in (".txt", "")
     # A name in a list may hold a comma.
-    if table and (table.has("label") or path.suffix.lower() not in (".txt", "")):
+    if table.rows[0].cells[1:] and (table.has("label") or not is_list):
         return [(row["label"], row["text"]) for _, row in table.records("label", "text")]
-    names = [line.strip('",;\t') for _, line in read_lines(path)]
-    header = next((n for n, name in enumerate(names[:3], 1) if name.lower() in _HEADERS), 0)
+    lines = [line for _, line in read_lines(path)] if is_list else [r.cells[0] for r in table.rows]
+    names = [line.strip('",;\t') for line in lines]
+    top = names[: 1 if is_list else 3]  # A table may have titles above its header.
+    header = next((n for n, name in enumerate(top, 1) if name.lower() in _HEADERS), 0)
     return [(name, "") for name in names[header:] if name]
 
 

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -140,10 +141,10 @@ def read_table(path: str | PathLike[str]) -> Table:
         raise ValueError(f"{path} is a kind of workbook that is not read; save it as .xlsx or CSV")
     readers = {".xlsx": _workbook_rows, ".jsonl": _json_rows, ".parquet": _parquet_rows}
     rows = readers.get(path.suffix.lower(), _text_rows)(path)
-    while rows and _filled(rows[0]) < 2:  # titles
-        del rows[0]
-    if not rows:
-        raise ValueError(f"{path} has no rows of two or more cells")
+    # Lone cells at the top are titles, unless the table has one column.
+    rows = list(dropwhile(lambda row: _filled(row) < 2, rows)) or rows
+    if not any(map(_filled, rows)):
+        raise ValueError(f"{path} has no rows")
     used = sorted({column for row in rows for column, cell in enumerate(row.cells) if cell})
     return Table(path, [Row(row.line, _columns(row.cells, used)) for row in rows])
 
@@ -178,7 +179,7 @@ def _workbook_rows(path: Path) -> list[Row]:
         )
     if len(titles) > 1:
         log.warning("Of the sheets %s in %s, only the first is read.", ", ".join(titles), path)
-    return sheets[titles[0]] if titles else []
+    return sheets[titles[0]] if titles else next(filter(None, sheets.values()), [])
 
 
 def _sheet_rows(sheet: Any) -> list[Row]:
