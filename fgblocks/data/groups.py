@@ -12,6 +12,7 @@ from ..photos.images import VISIBLE, decode, decode_image
 from .duplicates import FINE_SIDE, SIDE, differ_in_content, near_copies
 from .examples import SPLITS, UNLABELLED, Example, Examples, clean_name, first_few, plural
 from .listing import NAMED
+from .names import means_unlabelled
 
 log = logging.getLogger("fgblocks")
 
@@ -78,11 +79,10 @@ def _named(examples: Examples, choice: str, multi_image: bool) -> Examples:
 def _subfolder(example: Example) -> str:
     """Name the folder just below the class's, or else the file's own if no folder is a class."""
     folders = [clean_name(part) for part in example.path.parent.parts]
-    if example.label not in folders:
+    own = example.label or next(filter(means_unlabelled, folders), "")
+    if own not in folders:
         return str(example.path.parent)
-    start = max(
-        (i for i, name in enumerate(folders[:-1]) if name == example.label), default=len(folders)
-    )
+    start = max((i for i, name in enumerate(folders[:-1]) if name == own), default=len(folders))
     return "/".join(folders[start : start + 2])
 
 

@@ -45,6 +45,10 @@ def names_no_class(name: str) -> bool:
     return name.isalpha() and bool(re.fullmatch(_FILLER, name.casefold()))
 
 
+def means_unlabelled(name: str) -> bool:
+    return name.casefold() in ("unlabelled", "unlabeled")
+
+
 def splits_among(names: Sequence[str]) -> dict[str, str]:
     """Return the split of each sibling folder that names one.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..examples import Example, Examples, clean_name, first_few
 from ..listing import Folder, Skipped, is_video, mostly_videos
-from ..names import names_no_class, role_named, splits_among
+from ..names import means_unlabelled, names_no_class, role_named, splits_among
 from ..positions import position_in_name
 from .source import Source
 
@@ -33,18 +33,25 @@ def read(source: Source) -> Examples | None:
     elif roles and all(split != "test" for split, _ in splits):  # train/, query/ and gallery/
         parts.append(("test", rest))
     else:
+        waiting = [folder for folder in rest.folders if means_unlabelled(folder.name)]
+        parts.append(("train", Folder(root.path, folders=waiting)))
+        rest = rest.without([folder.name for folder in waiting])
         _check_lone_split(splits, rest)
         skipped.add_all(rest.all_files(), "outside the train, val and test folders")
+    skips_empty = bool(source.layout or source.guesses)  # A class may still lack its photos.
     rows = [
         Example(path, label, None, role, position_in_name(path), split, in_set=in_set)
         for split, part in parts
         for role, folder in _by_role(part, skipped)
-        for path, label, in_set in _by_class(folder, multi_image, bool(source.layout))
+        for path, label, in_set in _by_class(folder, multi_image, skips_empty)
     ]
+    to_label = [replace(row, label="") for row in rows if means_unlabelled(row.label)]
+    rows = [row for row in rows if not means_unlabelled(row.label)]
     if source.guesses:
-        rows = [replace(row, label="") if _is_no_class(row.label) else row for row in rows]
+        rows = [replace(row, label="") if names_no_class(row.label) else row for row in rows]
     else:
         rows = _with_one_truth(rows, root.path, skipped)
+    rows += to_label
     if len({row.label for row in rows}) == 1 and rows[0].label:
         rows = _with_one_class(rows, multi_image)
     return Examples(rows, str(source.path), _layout(rows, [f.name for _, f in splits]))
@@ -121,13 +128,13 @@ def _by_role(folder: Folder, skipped: Skipped) -> list[tuple[str, Folder]]:
 
 
 def _by_class(
-    folder: Folder, multi_image: bool, is_named: bool
+    folder: Folder, multi_image: bool, skips_empty: bool
 ) -> Iterable[tuple[Path, str, Path | None]]:
     """Yield each file with its label and its set. Those that lie loose have neither."""
     yield from ((path, "", None) for path in folder.files)
     if not folder.filled():
         return
-    for child in folder.filled() if is_named else folder.folders:
+    for child in folder.filled() if skips_empty else folder.folders:
         if child.is_empty():
             labels = child.tables[0] if child.tables else "it, or its file,"
             raise ValueError(
@@ -171,10 +178,6 @@ def _with_one_truth(rows: list[Example], source: Path, skipped: Skipped) -> list
         )
     skipped.add_all((e.path for e in rows if not e.label), "in no class folder")
     return [row for row in rows if row.label]
-
-
-def _is_no_class(label: str) -> bool:
-    return label.casefold() in ("unlabelled", "unlabeled") or names_no_class(label)
 
 
 def _with_one_class(rows: list[Example], multi_image: bool) -> list[Example]:
