@@ -56,8 +56,7 @@ def write_table(
     ordered = sorted(examples, key=lambda e: place.get(e.key, len(place)))
     column = "labels" if examples.several_labels else "label"
     has_splits = any((e.joins or e.split) != "all" for e in examples)
-    # A group that nobody named goes by the path of one of its photos.
-    unnamed = {str(member.path) for example in examples for member in (example, *example.members)}
+    has_groups = examples.grouping in ("column", "folders")
 
     def spelled(name: File) -> str:
         return shareable(name, Path(path).parent) if Path(name).is_absolute() else str(name)
@@ -72,7 +71,7 @@ def write_table(
             "suspect": bool(example.label) and example.key in place,
         }
         row |= {"split": split} if has_splits else {}
-        row |= {} if example.group in unnamed else {"group": spelled(example.group)}
+        row |= {"group": spelled(example.group)} if has_groups else {}
         row |= {"set": spelled(example.path)} if example.members else {}
         for member in example.members or [example]:
             box = {"box": member.box} if member.box else {}

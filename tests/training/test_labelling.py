@@ -4,6 +4,7 @@ import csv
 import shutil
 
 import pytest
+from PIL import Image
 
 import fgblocks
 from fgblocks.data.classes import read_classes
@@ -26,6 +27,8 @@ def rows_of(path):
         ("a.txt", "\ufeff crow \r\n\r\n017.Blue_Jay\r\n", PLAIN),
         ("a.CSV", 'My birds\nLabel\n"crow"\n,\n017.Blue_Jay,\n', PLAIN),
         ("a.txt", "crow, black\njay, blue", {n: n for n in ("crow, black", "jay, blue")}),
+        ("a.txt", "cap\nlid\nlabel\nbox", {n: n for n in ("cap", "lid", "label", "box")}),
+        ("a.jsonl", '{"label": "crow"}\n{"label": "017.Blue_Jay"}', PLAIN),
         ("a.csv", 'label,text\n001,"a crow, black"\n002,\n', DESCRIBED),
         ("a.txt", "Birds\n\nTEXT;Label;note\na crow, black;001;x\n;;\n;002;y\n", DESCRIBED),
     ],
@@ -33,6 +36,14 @@ def rows_of(path):
 def test_classes_as_people_save_them(name, text, expected, tmp_path):
     (tmp_path / name).write_text(text, encoding="utf-8")
     assert read_classes(tmp_path / name) == expected
+
+
+def test_a_workbook_of_one_column(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for name in ("Class", *PLAIN):
+        book.active.append([name])
+    book.save(tmp_path / "a.xlsx")
+    assert read_classes(tmp_path / "a.xlsx") == PLAIN
 
 
 @pytest.mark.parametrize(
@@ -73,6 +84,30 @@ def test_the_table_is_corrected_and_fitted_again(tmp_path):
     assert mended.folds.value == 100 and len(mended.folds.examples) == 32 and not mended.to_label
     with pytest.raises(ValueError, match="is an input"):
         fgblocks.fit(SPEC, path, csv=path, **SMALL)
+
+
+@pytest.mark.parametrize("place", ["unlabelled", "train/Unlabeled"])
+def test_a_folder_unlabelled_is_no_class(place, tmp_path):
+    photos = write_photos(tmp_path / "photos")
+    (photos / place / "nest").mkdir(parents=True)
+    for name in ("0.jpg", "1.jpg", "nest/2.jpg", "nest/3.jpg"):
+        (photos / "train/red" / name[-5:]).rename(photos / place / name)
+    fitted = fgblocks.fit(SPEC, photos, groups="folders", csv=tmp_path / "next.csv", **SMALL)
+    assert fitted.model.class_names == ["blue", "green", "red", "yellow"]
+    waiting = [row for row in rows_of(tmp_path / "next.csv") if not row["label"]]
+    assert [(row["guess"], row["split"]) for row in waiting] == [("red", "train")] * 4
+    assert len({row["group"] for row in waiting}) == 3
+
+
+def test_a_group_outlives_a_copy_that_has_none(tmp_path):
+    photos = write_photos(tmp_path)
+    Image.open(photos / "train/blue/0.jpg").save(photos / "a.png")
+    rows = [
+        [f, f.parent.name, f.parent.name + "aabbcc"[int(f.stem)]] for f in photos.glob("tr*/*/*")
+    ]
+    write_rows(photos / "rows.csv", [["path", "label", "group"], ["a.png", "blue", ""], *rows])
+    for data, table in [("rows.csv", "next.csv"), ("next.csv", "last.csv")]:
+        assert fgblocks.fit(SPEC, photos / data, csv=photos / table, **SMALL).groups["count"] == 12
 
 
 def test_crops_and_several_labels_keep_their_columns(photos, tmp_path):
