@@ -52,7 +52,9 @@ class ImageClassifier(
         fitted = fit(options.pop("spec"), (X, labels, groups), task="classify", **options)
         classes, names = np.unique(known), fitted.model.class_names or []
         if len(names) > len(classes):  # The others come from `classes` or `teacher`.
-            classes = np.unique(names)
+            given = () if isinstance(self.classes, str | os.PathLike | None) else self.classes
+            own_type = {clean_name(text_of(label)): label for label in given}
+            classes = np.unique([own_type.get(name, name) for name in names])
         if len(names) != len(classes):
             raise ValueError(
                 f"y has {len(classes)} classes, but {len(names)} were fitted: some have no "

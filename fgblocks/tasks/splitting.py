@@ -72,9 +72,14 @@ def describe(task: Task, examples: Examples) -> str:
 
 
 def _training(examples: Examples) -> Examples:
-    if not (train := examples.split("train", "all")):
-        raise ValueError(f"{examples.source} has no train split, only {', '.join(examples.splits)}")
-    return train
+    if train := examples.split("train", "all"):
+        return train
+    if any(example.joins in ("train", "all") for example in examples):
+        raise ValueError(
+            f"no training photo of {examples.source} has a label. Label some, or give `fit` "
+            "--classes or --teacher"
+        )
+    raise ValueError(f"{examples.source} has no train split, only {', '.join(examples.splits)}")
 
 
 def _hold_out(

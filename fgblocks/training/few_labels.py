@@ -19,7 +19,8 @@ from ..data.examples import (
     plural,
 )
 from ..data.inputs import Inputs
-from ..data.opening import inputs_for, open_model
+from ..data.opening import inputs_for, is_multi_image, open_model
+from ..data.stored import check_alike
 from ..models.model import Model
 from ..ops.numerics import l2_normalize
 from ..options.commands import FitOptions
@@ -67,9 +68,14 @@ class Guesser:
             return task.for_data(examples)
         if options.task not in (None, "classify") or examples.several_labels:
             raise ValueError("--classes, --teacher and --self-train are for one class a photo")
+        if (self.teacher or options.self_train) and not _may_be_guessed(examples):
+            flag = "--teacher" if self.teacher else "--self-train"
+            raise ValueError(f"{examples.source} has no unlabelled training photo for {flag}")
         names = list(self.texts or (self.teacher and self.teacher.class_names) or ())
         if names:
             message = f"{examples.source} has labels that are not among the {len(names)} classes"
+            if "class folders" in examples.layout:
+                message += " (folders that are no classes go in one named unlabelled)"
             check_known((e.label for e in examples if e.label), names, message)
         task = Classification().changed(name="classify", balance=options.balance)
         task = task.changed(taxonomy=options.taxonomy)
@@ -79,7 +85,9 @@ class Guesser:
             return task.for_classes(names)
         labelled = {example.label for example in examples.split("train", "all")}
         if (missing := [name for name in names if name not in labelled]) or not labelled:
-            lacking = f"no labelled photo of {first_few(missing)}" if names else "no labels"
+            lacking = (
+                f"no labelled photo of {first_few(missing)}" if names else "no training labels"
+            )
             raise ValueError(
                 f"{examples.source} has {lacking} to learn from. Label some, or pass --teacher. "
                 f"Or give --classes to a backbone with a text tower and no head, such as {SIGLIP}"
@@ -90,9 +98,11 @@ class Guesser:
         """Add to the training split the surest 90% of the teacher's guesses for each class."""
         if not self.teacher:
             return examples
-        if not (rows := _may_be_guessed(examples)):
-            raise ValueError(f"{examples.source} has no unlabelled training photo for --teacher")
-        log.info("The teacher is labelling %s.", count(pool := examples.take(rows)))
+        pool = examples.take(rows := _may_be_guessed(examples))
+        check_alike(pool, self.teacher)
+        if pool.multi_image and not is_multi_image(self.teacher):
+            raise ValueError(f"the teacher takes single photos, but the data has {count(pool)}")
+        log.info("The teacher is labelling %s.", count(pool))
         known = list(self.teacher.class_names or ())
         check_known(task.names, known, "the teacher does not know these classes")
         inputs = self._inputs(self.teacher, pool)
@@ -156,7 +166,11 @@ class Guesser:
         parts = [f"The data gave {plural(len(examples) - len(guessed), 'training label')}."]
         if guessed:
             source = "a teacher model" if self.teacher else "self-training"
-            parts.append(f"{count(guessed)} were model-labelled, by {source}.")
+            verb = "were" if guessed[1:] else "was"
+            parts.append(f"{count(guessed)} {verb} model-labelled, by {source}.")
+        seen = set((self.teacher and self.teacher.config.fitted_on) or ())
+        if has_folds and any(e.short_digest in seen for e in examples if not e.guessed):
+            parts.append("The teacher has learned from these labels, so the folds may score high.")
         if self.names:
             parts.append(f"The names of the classes make {self.share_of_names:.0%} of the scores.")
         if not has_folds:
@@ -173,7 +187,9 @@ class Guesser:
         has_own_weights = options.pretrained and not (options.weights or builder.saved)
         if not (self.texts and has_own_weights) or self.teacher or builder.specs[1:]:
             return None
-        backbone, *head = parse(builder.specs[0])
+        backbone, *head = terms = parse(builder.specs[0])
+        if [term.name for term in terms] == ["each", "avg"]:  # The mean of a set or a clip.
+            backbone, *head = backbone.chains[0]
         is_whole = "stage" not in backbone.options and [t.name for t in head] in ([], ["pooled"])
         return backbone if is_whole and has_text_tower(backbone) else None
 

@@ -113,8 +113,19 @@ def test_sets_are_scored_by_their_mean(clip, tmp_path):
     rows = list(csv.reader((tmp_path / "sets.csv").read_text().splitlines()))
     write_rows(tmp_path / "sets.csv", [[p, n * (s != "train"), s, i] for p, n, s, i in rows])
     fitted = fgblocks.fit(clip, tmp_path / "sets.csv", classes=NAMES, csv=tmp_path / "next.csv")
-    again = fgblocks.fit(clip, tmp_path / "next.csv", classes=NAMES)
+    spec = f"each({clip}+pooled)+avg"  # as the first fit reports it
+    again = fgblocks.fit(spec, tmp_path / "next.csv", classes=NAMES)
     assert fitted.test["top1"] == again.test["top1"] == 100 and len(again.to_label) == 12
+
+
+def test_a_table_of_paths_and_an_empty_class_folder_will_do(clip, photos, tmp_path):
+    write_rows(paths := tmp_path / "paths.csv", [["path"], *([file] for file in files_of(photos))])
+    begun = shutil.copytree(photos / "train", tmp_path / "begun")
+    (begun / "red").rename(begun / "unlabelled")
+    (begun / "red").mkdir()
+    for data, waiting in [(paths, 24), (begun, 6)]:
+        fitted = fgblocks.fit(clip, data, classes=NAMES)
+        assert len(fitted.to_label) == waiting and right(fitted.model, photos) == 12
 
 
 def test_a_teacher_labels_for_a_search(teacher, photos, tmp_path):
@@ -136,6 +147,7 @@ def test_a_wrong_teacher_shows_in_the_labels_alone(photos, tmp_path):
     fitted = fgblocks.fit(STUDENT, data, teacher=tmp_path / "wrong", **SMALL)
     assert fitted.details["cross_validation"]["photos"] == 4 and fitted.folds.value == 0
     assert {row["path"][-5:] for row in fitted.mislabelled} <= {"0.jpg"}
+    assert "teacher has learned from these labels" in fitted.details["labels"]
 
 
 def test_self_training_takes_loose_photos_beside_class_folders(tmp_path):
@@ -154,7 +166,8 @@ def test_what_cannot_be_learned_is_refused(clip, teacher, photos, tmp_path):
     for spec, options, message in [
         (STUDENT, {"classes": NAMES, **SMALL}, "text tower.*google/siglip"),
         (f"{clip}+gem", {"classes": NAMES}, "text tower and no head"),
-        (STUDENT, {"self_train": True, **SMALL}, "no labels to learn from"),
+        (STUDENT, {"self_train": True, **SMALL}, "no training labels to learn from"),
+        (STUDENT, SMALL, "no training photo .* has a label"),
         (clip, {"classes": NAMES[:3]}, "not among the 3 classes: 'yellow'"),
         (clip, {"classes": dict.fromkeys(NAMES, "square")}, "'blue' and 'green' read the same"),
         (clip, {"classes": NAMES, "task": "retrieval"}, "one class a photo"),
@@ -166,10 +179,21 @@ def test_what_cannot_be_learned_is_refused(clip, teacher, photos, tmp_path):
             fgblocks.fit(spec, data, **options)
 
 
+def test_there_must_be_something_to_guess(teacher, photos, tmp_path):
+    for options in ({"teacher": teacher}, {"self_train": True}):
+        with pytest.raises(ValueError, match="no unlabelled training photo"):
+            fgblocks.fit(STUDENT, photos, **options, **SMALL)
+    (write_sets(tmp_path) / "train/red").rename(tmp_path / "train/unlabelled")
+    with pytest.raises(ValueError, match="teacher takes single photos, but the data has 3 sets"):
+        fgblocks.fit(f"each({STUDENT})+avg", tmp_path, teacher=teacher, **SMALL)
+
+
 def test_the_estimator_needs_no_labels(clip, photos):
     classifier = ImageClassifier(clip, classes=NAMES[::-1]).fit(files_of(photos), None)
     files = files_of(photos, "test")
     assert classifier.predict(files).tolist() == [file.parent.name for file in files]
+    numbered = ImageClassifier(clip, classes=dict(enumerate(NAMES, 8))).fit(files_of(photos), None)
+    assert numbered.score(files, [8 + NAMES.index(file.parent.name) for file in files]) == 1
 
 
 def test_the_texts_serve_semantic(photos, tmp_path):
