@@ -68,9 +68,8 @@ def test_row_numbers_may_be_the_class_names(file):
 
 def test_sources_name_their_kind(file):
     path = file("2 2\ncrow 1 2\nfish 3 6\n")
-    (table,) = knowledge.read_class_embeddings([f"vectors:{path}"], NAMES)["class_embeddings"]
+    table = knowledge.read_class_embeddings(f"vectors:{path}", NAMES)
     assert table[NAMES[0]].tolist() == [2, 4]
-    assert knowledge.read_class_embeddings(None, NAMES) == {}
 
 
 def test_triples_read_alike(file):
