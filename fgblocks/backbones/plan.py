@@ -91,8 +91,12 @@ class Plan:
             return key
         if kind == "tap" and stage:
             self.taps[key] = self._stage_map(self._cut_at(stage))
+        elif kind == "cls":
+            self.taps[key] = self._class_token(stage, norm)
+        elif kind == "pooled":
+            self.taps[key] = self._pooled()
         else:
-            self.taps[key] = self._class_token(stage, norm) if kind == "cls" else self._pooled()
+            raise BackboneError(f"it gives cls, pooled or the tap of a stage, but no {key!r}")
         return key
 
     def carry_out(self, map_used: bool) -> tuple[Readout, Trace]:

@@ -9,6 +9,7 @@ import torch
 
 import fgblocks
 from fgblocks import SpecError, build_model
+from fgblocks.catalog.taps import Tap
 from tests.backbones.networks import hooked, pair, trains_every_parameter
 from tests.helpers import TINY, assert_equal_to, kept_for_backward
 
@@ -242,3 +243,12 @@ def test_ddp_finds_no_unused_parameter(spec):
             assert trains_every_parameter(model, x)
     finally:
         distributed.destroy_process_group()
+
+
+def test_a_tap_of_an_unknown_kind_is_refused(register):
+    @register("map", "vector")
+    def odd(ctx):
+        return Tap("average")
+
+    with pytest.raises(SpecError, match="but no 'average'"):
+        build_model(f"{TINY}+odd", input_size=32)
