@@ -175,14 +175,16 @@ class Inputs:
 
     def run(self, model: Model, view: int = 0, *, embed: bool = False) -> Iterator[Outputs]:
         """Yield the outputs of `model`, or with `embed` its vectors, a batch at a time."""
-        model, runtime = self.runnable(model).eval(), self.runtime
-        if self.cache:
-            yield from runtime.arrived(self._run_on_cache(self.cache, model, view, embed))
-            return
-        views, size = self.views, runtime.batch_size
-        local = {row: index for index, row in enumerate(self.rows)}
+        views, runtime = self.views, self.runtime
+        long = {row for row in self.rows if views.length(row) > runtime.batch_size}
         by_chunks = not view and model.pools_by_chunks and not views.ready_made
-        long = {row for row in self.rows if by_chunks and views.length(row) > size}
+        # Under any other pool, a cache takes a long set through the backbone a batch at a time.
+        inputs = self.with_frozen_backbone(model) if long and not by_chunks else self
+        model, long = inputs.runnable(model).eval(), long if by_chunks else set()
+        if inputs.cache:
+            yield from runtime.arrived(inputs._run_on_cache(inputs.cache, model, view, embed))
+            return
+        local = {row: index for index, row in enumerate(self.rows)}
 
         def run(keys: list[Key], batch: Batch) -> Outputs:
             if not batch:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fgblocks
+from fgblocks.backbones.backbone import Backbone
 from tests.helpers import run
 from tests.inference.models import HOSTILE, STEM, embedded, fitted, read_csv, run_json
 from tests.photos import write_clips, write_rows, write_sets
@@ -156,3 +157,14 @@ def test_labels_beside_positions_need_a_task(embedder, places, tmp_path):
     command = ["evaluate", embedder, "--data", tmp_path / "both.csv"]
     assert "both labels and positions; pass --task" in run(*command, status=1)
     assert "Task: places" in run(*command, "--task", "places")
+
+
+@pytest.mark.parametrize("pool", ["gem", "actionvlad(clusters=2)"])
+def test_a_long_set_meets_the_backbone_a_batch_at_a_time(pool, tmp_path, monkeypatch):
+    data = write_sets(tmp_path / "data", train=3, test=1) / "train"
+    model = fitted(f"each({STEM})+{pool}", data.parent, tmp_path / "m")
+    whole, sizes, forward = fgblocks.embed(model, data), [], Backbone.forward
+    loaded = fgblocks.load_model(model)
+    monkeypatch.setattr(Backbone, "forward", lambda b, x: sizes.append(len(x)) or forward(b, x))
+    assert fgblocks.embed(loaded, data, batch_size=2) == pytest.approx(whole, abs=1e-4)
+    assert (max(sizes), sum(sizes)) == (2, 4 * (2 + 3 + 4))
