@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from ..data.examples import count
 from ..data.inputs import Inputs
 from ..models.model import Model
+from ..options import scripts
 from ..spec.parser import parse
 from .candidates import Candidate, LeftOut, Limits, descriptor_width, needs_training
 from .closed_form import ClosedForm
-from .costs import Meter
+from .costs import Cost, Meter
 from .screening import HeadSearch
 
 log = logging.getLogger("fgblocks")
@@ -108,14 +109,15 @@ def choose(candidates: Sequence[Candidate]) -> Candidate:
 
 
 def _check_alone(model: Model, inputs: Inputs, limits: Limits) -> None:
-    """Refuse a lone spec that cannot be fitted in closed form, or is too slow."""
+    """Refuse a lone spec that cannot be fitted in closed form, or passes a limit."""
     if needs_training(model):
+        flags = "--import, --data" if scripts.imported else "--data"
         raise ValueError(
             f"{model.spec!r} needs gradient training, which fit does not do. "
-            f'Run: fgblocks train "{model.spec}" with the same --data and --out'
+            f'Run: fgblocks train "{model.spec}" with the same {flags} and --out'
         )
-    is_timed = limits.milliseconds is not None
-    if is_timed and (cause := limits.broken_by(0, Meter().cost(model, inputs))):
+    cost = Cost() if limits.milliseconds is None else Meter().cost(model, inputs)
+    if cause := limits.broken_by(descriptor_width(model), cost):
         raise ValueError(cause)
 
 

@@ -118,3 +118,9 @@ def test_two_ranks_with_spawned_workers(photos):
     imports = ["--import", "spawning.py", "--import", "my_head.py"]
     python(*launcher, "--nproc-per-node=2", "-m", "fgblocks", *imports, *fit, timeout=300)
     assert "_local:mine" in run("show", "model", "--import", "my_head.py")
+
+
+def test_the_advice_to_train_names_the_flag(photos):
+    fit = ["fit", f"{STEM}+acnet", "--data", photos, "--out", "model", *SMALL]
+    assert "--import" not in run(*fit, status=1)
+    assert "the same --import, --data" in run(*fit, "--import", "my_head.py", status=1)

@@ -81,3 +81,8 @@ def test_photos_that_a_saved_backbone_trained_on_are_in_no_fold(photos, tmp_path
     tuned.config.tuned_on = torch.load(tmp_path / "checkpoint.pt")["config"]["tuned_on"]
     assert len(tuned.config.tuned_on) == 20
     assert fgblocks.fit([tuned], photos, max_width=40).details["cross_validation"]["photos"] == 4
+
+
+def test_a_lone_spec_is_held_to_the_limit_on_width(photos):
+    with pytest.raises(ValueError, match="its 128 values are more than --max-width 127"):
+        fgblocks.fit(f"{STEM}+netvlad(clusters=4)", photos, max_width=127, **SMALL)
