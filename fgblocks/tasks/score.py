@@ -129,12 +129,14 @@ class Score:
         """What the user should know beside `value`."""
         if not (whole := self.with_duplicates):
             return []
-        copies = f"of the {count(whole.examples)} repeat what may have been learned from"
+        copies = len(whole.examples) - (0 if self.has_only_copies else len(self.examples))
+        verb, them = ("repeats", "it") if copies == 1 else ("repeat", "them")
+        fact = f"{copies:,} of the {count(whole.examples)} {verb} what may have been learned from"
         if self.has_only_copies:
-            return [f"All {copies}, so the score says nothing about new ones."]
+            return [f"{fact}, so the score says nothing about new ones."]
         return [
-            f"{len(whole.examples) - len(self.examples):,} {copies}, so the score leaves them out. "
-            f"With them, {measure_name(self.measure)} would be {shown(whole.value, self.sign)}."
+            f"{fact}, so the score leaves {them} out. "
+            f"With {them}, {measure_name(self.measure)} would be {shown(whole.value, self.sign)}."
         ]
 
     def warn(self) -> None:

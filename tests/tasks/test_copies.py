@@ -107,3 +107,9 @@ def test_a_val_split_of_copies_gives_way_to_held_out_photos():
     parts = splitting.split(Classification(), examples, needs_test=False, val_share=0.2)
     assert len(parts) == 20
     assert [example.copy_of for example in parts.split("val")] == [None] * 4
+
+
+def test_one_copy_is_told_in_the_singular(folder):
+    fitted = fgblocks.fit(SPEC, table(folder, train=TRAIN, test=[COPIES[0], *NEW]), **SMALL)
+    (note,) = fitted.score.notes
+    assert note.startswith("1 of the 13 photos repeats") and "leaves it out. With it," in note
