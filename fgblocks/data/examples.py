@@ -210,16 +210,19 @@ def label_indices(class_names: Sequence[str]) -> dict[str, int]:
     return {clean_name(name): index for name, index in exact.items()} | exact
 
 
-def check_spellings(examples: Examples) -> None:
-    """Refuse labels that a spreadsheet or a program has made of a number or of an empty cell."""
-    labels = {label for example in examples for label in example.labels}
-    for label in sorted(labels):
-        if (number := _WHOLE_NUMBER.fullmatch(label)) and number[1] in labels:
+def check_spellings(examples: Examples, known: Sequence[str] = ()) -> None:
+    """Refuse two spellings of one class, and a label for an empty cell that is no `known` class."""
+    spellings: dict[str, str] = {}
+    for label in sorted({label for example in examples for label in example.labels}):
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        plain = number[1] if (number := _WHOLE_NUMBER.fullmatch(plain)) else plain
+        # One-letter classes are the exception: in handwriting, A and a do differ.
+        if (other := spellings.setdefault(plain if len(label) > 1 else label, label)) != label:
             raise ValueError(
-                f"{examples.source} has the classes {number[1]!r} and {label!r}; spell one class "
+                f"{examples.source} has the classes {other!r} and {label!r}; spell one class "
                 "one way, or rename one if they differ"
             )
-        is_odd = label in _MISSING and label not in examples.classes
+        is_odd = label in _MISSING and label not in (*known, *examples.classes)
         if is_odd and not any(label in example.path.parts for example in examples):
             raise ValueError(
                 f"{examples.source} has the label {label!r}; if it means no label, leave it empty, "

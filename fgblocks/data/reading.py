@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any, Literal
 
 from ..files import File
 from .checking import readable, without_repeats
-from .examples import SPLITS, UNLABELLED, Example, Examples, count, first_few
+from .examples import SPLITS, UNLABELLED, Example, Examples, check_spellings, count, first_few
 from .groups import with_groups
 from .listing import LISTS, is_stored, mostly_videos
 from .names import role_named, split_named
@@ -151,15 +150,7 @@ def _check_truth(source: Source, listed: Examples) -> None:
     labels = sorted({label for row in listed for label in row.labels})
     positions = [row.position for row in listed if row.position]
     check_metres(positions, listed.source)
-    spellings: dict[str, str] = {}
-    for label in labels:
-        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        # One-letter classes are the exception: in handwriting, A and a do differ.
-        if len(label) > 1 and (other := spellings.setdefault(key, label)) != label:
-            raise ValueError(
-                f"{listed.source} has the classes {other!r} and {label!r}; spell one class one "
-                "way, or rename one if they differ"
-            )
+    check_spellings(listed, (source.model and source.model.class_names) or ())
     meanings = {split_named(label) or role_named(label) for label in labels}
     if len(meanings) > 1 and None not in meanings:
         raise ValueError(

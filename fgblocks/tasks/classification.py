@@ -17,7 +17,6 @@ from ..data.examples import (
     Example,
     Examples,
     check_known,
-    check_spellings,
     count,
     first_few,
     label_indices,
@@ -87,7 +86,6 @@ class Classification(OpenSetTask):
 
     def for_data(self, examples: Examples) -> Self:
         self._require_labels(examples)
-        check_spellings(examples)
         names = sorted({example.label for example in examples.split("train", "all")})
         if len(names) == 1:
             raise ValueError(

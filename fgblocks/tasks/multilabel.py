@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from ..data.examples import (
     Example,
     Examples,
     check_known,
-    check_spellings,
     first_few,
     label_indices,
     rarest_labels,
@@ -55,10 +54,6 @@ class Multilabel(OpenSetTask):
             raise ValueError("none of the scored photos has a label, so precision means nothing")
         losses = binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(1)
         return Precision("map", examples, losses, names=self.names, logits=outputs, targets=targets)
-
-    def for_data(self, examples: Examples) -> Self:
-        check_spellings(examples)
-        return super().for_data(examples)
 
     def strata(self, examples: Sequence[Example]) -> list[str]:
         return rarest_labels(examples)

@@ -14,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from ..data.examples import Example, Examples, check_spellings, numbered
+from ..data.examples import Example, Examples, numbered
 from ..data.inputs import Inputs
 from ..models.model import Model
 from ..models.objective import Objective
@@ -53,7 +53,6 @@ class Retrieval(Matching):
 
     def for_data(self, examples: Examples) -> Self:
         self._require_labels(examples)
-        check_spellings(examples)
         return self
 
     def hold_out(self, examples: Examples, share: float, purpose: str) -> tuple[Examples, Examples]:

@@ -305,3 +305,13 @@ def test_a_number_spelt_in_two_ways_is_named(tmp_path):
     write_rows(tmp_path / "t.csv", [["path", "label"], ["000.png", "1"], ["001.png", "#DIV/0!"]])
     with pytest.raises(ValueError, match="line 3: the label '#DIV/0!'"):
         fgblocks.fit(PLAIN, tmp_path / "t.csv")
+
+
+def test_a_label_for_an_empty_cell_is_refused_unless_the_model_has_that_class(tmp_path):
+    table = write_table(tmp_path, noise(4), label=["EU", "NA", "EU", "NA"])
+    model = fgblocks.build_model(PLAIN, class_names=["EU", "NA"])
+    assert fgblocks.evaluate(model, table)["photos"] == 4
+    with pytest.raises(ValueError, match="has the label 'NA'"):
+        fgblocks.evaluate(fgblocks.build_model(PLAIN, class_names=["EU", "US"]), table)
+    with pytest.raises(ValueError, match="has the label 'NA'"):
+        fgblocks.fit(PLAIN, table)
