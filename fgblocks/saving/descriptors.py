@@ -24,12 +24,11 @@ import torch
 from torch import Tensor
 
 from ..files import check_replaceable, check_writable, digest, file_digest, shareable, writing
-from .migrations import DESCRIPTOR_STEPS, migrate
 from .sharing import shareable_spec
 
 log = logging.getLogger("fgblocks")
 
-FORMATS = ("fgblocks descriptors 1", "fgblocks descriptors 2")
+FORMATS = ("fgblocks descriptors 1", "fgblocks descriptors 2")  # The first has no "photos".
 SAMPLED_ROWS = 64
 
 
@@ -192,7 +191,7 @@ def _about(file: Path) -> dict[str, Any]:
     with suppress(FileNotFoundError, ValueError):
         about = json.loads(file.read_bytes())
         if isinstance(about, dict) and about.get("format") in FORMATS:
-            return migrate(about, 1 + FORMATS.index(about["format"]), DESCRIPTOR_STEPS)
+            return about
     return {}
 
 

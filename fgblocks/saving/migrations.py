@@ -36,10 +36,6 @@ def _model_4(config: Saved) -> Saved:
     return config | {"min_probability": None}
 
 
-def _descriptors_1(about: Saved) -> Saved:
-    return about | {"photos": None}  # It kept no digests of the photos.
-
-
 def _checkpoint_1(saved: Saved) -> Saved:
     """Format 1 only classified, and left its best model in the folder alone."""
     identity, size = saved["identity"], saved["identity"]["input_size"]
@@ -107,4 +103,3 @@ def _checkpoint_3(saved: Saved) -> Saved:
 
 MODEL_STEPS = {1: _model_1, 2: _model_2, 3: _model_3, 4: _model_4}  # of config.json
 CHECKPOINT_STEPS = {1: _checkpoint_1, 2: _checkpoint_2, 3: _checkpoint_3}  # of checkpoint.pt
-DESCRIPTOR_STEPS = {1: _descriptors_1}  # of NAME.fgblocks.json
