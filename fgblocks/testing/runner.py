@@ -129,8 +129,11 @@ def run_check(
         attempt(Case(spec, shape, batch, 0, targets))
 
     with _random_state_kept():
-        if check.examples:
-            drawn()
+        try:
+            if check.examples:
+                drawn()
+        except ExceptionGroup as flaky:  # Hypothesis wraps a failure that it cannot repeat.
+            raise AssertionError(flaky.exceptions[0]) from flaky
         for roomy in [tuple(shape)] if shape else _ROOMY[kind]:
             if not (refusal := attempt(Case(spec, roomy, 3, 1, targets))):
                 return

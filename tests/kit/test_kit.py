@@ -133,3 +133,17 @@ def test_strategies(feature_map, members, data):
     mask = data.draw(testing.masks(members, allow_empty=False))
     assert (mask.shape, mask.dtype) == (members.shape[:2], torch.bool)
     assert mask.any(1).all()
+
+
+def test_a_failure_that_does_not_repeat_is_reported_like_any_other(offer):
+    faults = [RuntimeError("just once")]
+
+    class Flaky(Sound):
+        def forward(self, x, mask=None):
+            if faults and x.requires_grad:
+                raise faults.pop()
+            return super().forward(x, mask)
+
+    offer(Flaky)
+    with pytest.raises(AssertionError, match=r"fails the check .*: RuntimeError: just once"):
+        check_block("mine")
