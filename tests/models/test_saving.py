@@ -208,6 +208,12 @@ def test_format_1_saves_again_as_the_present_format(tmp_path):
     assert load_model(tmp_path).fingerprint() == model.fingerprint()
 
 
+def test_format_5_keeps_the_least_probability_of_an_answer():
+    config = load_model(ROOT / "tests/checkpoints/format-5/answers").config
+    assert config.min_probability == pytest.approx(0.545939, abs=1e-6)
+    assert load_model(ROOT / "tests/checkpoints/format-4/digests").config.min_probability is None
+
+
 def test_format_4_keeps_the_digests_of_its_photos_out_of_the_config(tmp_path):
     model = load_model(ROOT / "tests/checkpoints/format-4/digests")
     digests = model.config.fitted_on
