@@ -48,9 +48,14 @@ def split_for_fitting(task: Task, examples: Examples, guesses: bool = False) -> 
         log.info("There is no test split, so val is kept out of the fit, to score on.")
     if val and test and examples.is_sequence:  # Each split counts its frames from 0.
         val = val.with_rows(replace(e, position=(e.position[0] + FAR,)) for e in val if e.position)
-    if not isinstance(task, Classification) or sum(not e.copy_of for e in val) < LARGE_VAL:
+    if not can_calibrate(task, val):
         val = val.changed(split="train" if test else "test")
     return examples.with_rows([*train.changed(split="train"), *val, *test, *unlabelled])
+
+
+def can_calibrate(task: Task, val: Examples) -> bool:
+    """Whether a val split is large enough to set a classifier's confidence in the folds' place."""
+    return isinstance(task, Classification) and sum(not e.copy_of for e in val) >= LARGE_VAL
 
 
 def is_fitted_on(example: Example) -> bool:

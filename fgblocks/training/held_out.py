@@ -1,4 +1,4 @@
-"""What `fit` learns from its held-out splits: how sure to be, and whether the folds were right."""
+"""What a run learns from its held-out splits: how sure to be, and whether the folds were right."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from ..models.model import Model
 from ..tasks.accuracy import Accuracy
 from ..tasks.matching import Matching
 from ..tasks.score import Score, Z, standard_error
-from ..tasks.splitting import is_fitted_on
+from ..tasks.splitting import can_calibrate, is_fitted_on
 from ..tasks.task import Task, check_outputs
 
 log = logging.getLogger("fgblocks")
@@ -22,7 +22,8 @@ EXPECTED_UNKNOWN = 5.0  # percent
 
 def calibrate_on_val(task: Task, model: Model, inputs: Inputs) -> Score | None:
     """Set the temperature and the novelty threshold by a val split, and return its score."""
-    if not (val := inputs.split("val")):
+    val = inputs.split("val").where(lambda example: not example.trained_on)
+    if not can_calibrate(task, val.examples):
         return None
     log.info("The val split sets the probabilities and the novelty threshold.")
     check_outputs(outputs := val.outputs(model).values, val.examples)

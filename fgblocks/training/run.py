@@ -49,6 +49,7 @@ class Run:
     fitter: ClosedForm  # names the steps that begin from a closed-form fit
     frozen: Collection[str] = ()  # the parameters that no phase trains
     one_sided: list[str] | None = None  # the labels that are not mirrored, if the start found them
+    val_calibrates: bool = False  # whether the data's own val split alone sets the confidence
     done: int = 0  # epochs
     history: list[dict[str, Any]] = field(default_factory=list)  # the `epochs` of `train --json`
     trainer_state: dict[str, Any] | None = None  # after those epochs
@@ -266,6 +267,9 @@ class Run:
         config = model.config
         validated = config.temperature, config.novelty_threshold
         config.forget_confidence()
+        if self.val_calibrates:  # The folds then hold out only its photos.
+            rows = (replace(e, trained_on=e.split == "train") for e in inputs.examples)
+            inputs = replace(inputs, examples=inputs.examples.with_rows(rows))
         if not self._fit(model, inputs, list(self.fitter.only or ())):
             config.temperature, config.novelty_threshold = validated
         stamp(model, self.fitter.task, inputs.where(is_fitted_on))

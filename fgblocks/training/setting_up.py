@@ -92,6 +92,7 @@ def set_up(
     elif len(examples) <= EXAMPLES_FOR_VECTORS:  # Finding groups and the start share one pass.
         inputs = inputs.with_frozen_backbone(model)
 
+    large_val = splitting.can_calibrate(task, examples.split("val"))
     if saved:
         examples = resume.as_it_was_split(examples, saved)
     elif "val" not in examples.splits and recipe.needs_validation:
@@ -101,7 +102,8 @@ def set_up(
     log.info("%s", splitting.describe(task, examples))
     inputs = replace(inputs.with_examples(examples), runtime=runtime)
     fitter = ClosedForm(task, options.seed, resources, paths)
-    return Run(model, inputs, recipe, fitter, frozen, one_sided), {"groups": groups, "seen": seen}
+    run = Run(model, inputs, recipe, fitter, frozen, one_sided, large_val)
+    return run, {"groups": groups, "seen": seen}
 
 
 def _recipe(options: TrainOptions, model: Model, task: Task) -> Recipe:

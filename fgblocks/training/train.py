@@ -20,6 +20,7 @@ from ..tasks.score import Score, measure_name, shown
 from ..tasks.splitting import is_fitted_on
 from . import resume
 from .card import describe_model
+from .held_out import warn_of_contradiction
 from .run import Run
 from .setting_up import open_source, set_up
 
@@ -65,6 +66,7 @@ def train(options: TrainOptions) -> Trained:
             model.save_pretrained(out)
             run.recipe.save(out)
         test = _test(run, model)
+        warn_of_contradiction(None, [test], out)
         trained = Trained(model, kept.epoch, kept.figures, test.figures if test else None)
         if out:
             specs = [source if isinstance(source, str) else "MODEL"]
