@@ -87,6 +87,7 @@ def calibrate_block(
         own_path = next(p for p, module in calibratable(owners[-1]) if module is block)
         if own_path not in config.calibrated:
             config.calibrated.append(own_path)
+        config.min_probability = None  # Any fit changes the scores of which it made a promise.
         if data.held_out:  # They belonged to the scores that this fit has replaced.
             config.forget_confidence()
     return data if fitted else None
