@@ -1,9 +1,10 @@
 """Score a model on the task that it and the data imply."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
-from ..data.examples import UNLABELLED, Example, Examples, count, first_few
+from ..data.examples import UNLABELLED, Example, Examples, count, first_few, label_indices
 from ..data.inputs import Inputs, compares_by_cosine
 from ..data.opening import inputs_for, is_multi_image, name_of, open_model, scored_split
 from ..files import write_csv, write_json
@@ -60,15 +61,18 @@ def evaluate(options: EvaluateOptions) -> Record:
         extra.warn()
         figures |= {key: value for key, value in extra.figures.items() if key not in figures}
     figures["trained_on"], seen = _trained_on(loaded, score)
-    met: list[Row] = []
+    table, met = _table(score), list[Row]()
     if isinstance(main, Classification) and (strangers or loaded.config.min_probability):
-        met = _predictions(main, replace(inputs.with_examples(strangers), targets=None))
         known = main.predictions(outputs, blank=main.blank(inputs))
+        met = _predictions(main, replace(inputs.with_examples(strangers), targets=None))
+        table = _answer_table([*examples, *strangers], known + met)
         known = [known[row] for row in new_rows(examples)]
+        rows = new_rows(strangers)
+        strangers, met = strangers.take(rows), [met[row] for row in rows]
         figures |= answer_figures([*score.examples, *strangers], known + met)
         figures |= {"open_set": open_set_figures(known, met)} if met else {}
     write_json(options.json, figures)
-    write_csv(options.csv, [*_table(score), *map(_stranger_row, strangers, met)])
+    write_csv(options.csv, table)
     if options.report:
         from ..reports.pages import write_score_page
 
@@ -86,9 +90,22 @@ def _predictions(task: Classification, strangers: Inputs) -> list[Row]:
     return task.predictions(outputs, blank=task.blank(strangers))
 
 
-def _stranger_row(example: Example, prediction: Row) -> Row:
-    guess = {"predicted": prediction["label"], "probability": prediction["probability"]}
-    return {**example.record(), "label": example.label, **guess, "unknown": prediction["unknown"]}
+def _answer_table(examples: Sequence[Example], predictions: Sequence[Row]) -> list[Row]:
+    """Return a row for every example, with what `predict` would answer."""
+    has_copies = any(example.copy_of for example in examples)
+    return [
+        {
+            **example.record(),
+            "label": example.label,
+            "predicted": found["label"],
+            "probability": found["probability"],
+            "right": example.label in label_indices([found["label"]]),
+            **({"duplicate": bool(example.copy_of)} if has_copies else {}),
+            "unknown": found["unknown"],
+            "answer": found["answer"],
+        }
+        for example, found in zip(examples, predictions, strict=True)
+    ]
 
 
 def _protocol(task: Task, model: Model, examples: Examples) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..data.examples import Examples, count, first_few, group_numbers, label_indices
+from ..data.examples import Examples, count, first_few, group_numbers, label_indices, plural
 from ..data.opening import inputs_for, is_multi_image, open_model
 from ..files import write_json
 from ..models.model import Model
@@ -52,6 +52,8 @@ def recalibrate(options: RecalibrateOptions) -> Recalibrated:
     out = Path(options.out) if options.out is not None and runtime.is_first else None
     with reserved(out, options.overwrite):
         fresh = _fresh(read_examples(options, is_multi_image(model), model), model)
+        if model.config.min_probability is not None and options.accuracy is None:
+            log.warning("The model's promised accuracy is dropped; --accuracy makes a new promise.")
         figures = _recalibrate(model, task, fresh, options, runtime)
         log.info("%s", story := _story(figures, fresh))
         if out:
@@ -73,6 +75,8 @@ def _fresh(examples: Examples, model: Model) -> Examples:
         if fresh := new.split(name):
             if name == "test":
                 log.warning("The test split is taken as the fresh photos, so it is a test no more.")
+            elif name != "all":
+                log.info("The %s split is taken as the fresh photos.", name)
             if repeats := len(examples.split(name)) - len(fresh):
                 log.info("Left out %d that repeat what the model was fitted on.", repeats)
             return fresh
@@ -90,24 +94,30 @@ def _recalibrate(
     runtime: Runtime,
 ) -> dict[str, Any]:
     known, strangers = split_off_strangers(fresh, task.names)
-    if names := sorted({example.label for example in strangers}):
+    names = sorted({example.label for example in strangers})
+    if not known:
+        raise ValueError(
+            f"{fresh.source} has the classes {first_few(names)}, and none of the model's, which "
+            f"are {first_few(task.names)}; label the photos with those names"
+        )
+    if names:
         log.warning("Any answer counts as wrong for these new classes: %s.", first_few(names, 10))
     inputs = inputs_for(model, fresh, runtime, options.cache, frames=options.frames)
     check_outputs(outputs := inputs.outputs(model).values, fresh)
     fresh, index = inputs.grouped().examples, label_indices(task.names)
+    groups = torch.tensor(group_numbers(fresh))
+    if (number := len(groups.unique())) < len(fresh):
+        log.info("The %s are in %s, so they count as fewer.", count(fresh), plural(number, "group"))
     labels = torch.tensor([index.get(example.label, -1) for example in fresh])
-    before = model.config.temperature
-    if known:
-        known = fresh.with_rows(example for example in fresh if example.label in index)
-        task.set_confidence(model, outputs[labels >= 0], known)
+    before, (known, _) = model.config.temperature, split_off_strangers(fresh, task.names)
+    task.set_confidence(model, outputs[labels >= 0], known)
     task = task.changed(novelty_threshold=model.config.novelty_threshold)
     outputs, blank = outputs * before / model.config.temperature, task.blank(inputs)
-    if options.accuracy is not None and known:
+    if options.accuracy is not None:
         passes = ~task.is_unknown(outputs, blank)
         probabilities, guesses = outputs[passes].softmax(1).max(1)
-        groups, right = torch.tensor(group_numbers(fresh))[passes], guesses == labels[passes]
         model.config.min_probability = least_probability(
-            probabilities, right, groups, options.accuracy, len(fresh)
+            probabilities, guesses == labels[passes], groups[passes], options.accuracy, len(fresh)
         )
     if len(known) < FEWEST:
         raise ValueError(

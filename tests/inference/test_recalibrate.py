@@ -1,5 +1,6 @@
 """Calibrating on fresh photos, the answers that follow, and new classes in a test set."""
 
+import csv
 import json
 import shutil
 
@@ -68,6 +69,34 @@ def test_a_large_val_split_calibrates_and_the_test_split_sets_nothing(line, tmp_
     assert np.mean(unknown) == pytest.approx(0.05, abs=0.015)
 
 
+def test_photos_that_the_backbone_was_tuned_on_do_not_calibrate(line, tmp_path):
+    data = {"train": line / "data/train", "val": line / "fresh"}
+    for split, folder in data.items():
+        shutil.copytree(folder, tmp_path / "data" / split)
+    model = fgblocks.fit(SPEC, data["val"], **SMALL).model
+    model.config.tuned_on = model.config.fitted_on
+    model.save_pretrained(tmp_path / "tuned")
+    alone, both = (
+        fgblocks.fit(f"{tmp_path / 'tuned'}+avg", one).model.config
+        for one in (data["train"], tmp_path / "data")
+    )
+    assert both.novelty_threshold == pytest.approx(alone.novelty_threshold, abs=0.01)
+
+
+def test_train_heeds_a_large_val_split_and_doubts_itself_without_one(line, tmp_path, caplog):
+    """No epoch beats the start, which is fitted again. Folds of all would be mostly clean."""
+    write(tmp_path / "train", 150, 3, seed=6)
+    shutil.copytree(line / "data/test", tmp_path / "test")
+    idle = {"recipe": "two-phase", "epochs": 1, "lr": 1e-9, "backbone_lr": 1e-9, **SMALL}
+    fgblocks.train(SPEC, tmp_path, **idle)
+    assert "fgblocks recalibrate" in caplog.text
+    caplog.clear()
+    val = write(tmp_path / "val", 30, 16, seed=7)
+    trained = fgblocks.train(SPEC, tmp_path, **idle)
+    assert trained.epoch == 0 and "fgblocks recalibrate" not in caplog.text
+    assert np.mean([row["unknown"] for row in fgblocks.predict(trained.model, val)]) < 0.08
+
+
 def test_the_saved_threshold_holds_on_other_photos(line):
     before, after = (fgblocks.evaluate(line / name, line / "data") for name in ("model", "sure"))
     assert after["top1"] == before["top1"] < 88
@@ -79,17 +108,31 @@ def test_the_saved_threshold_holds_on_other_photos(line):
     assert "answers are right" in (line / "sure/README.md").read_text()
 
 
-def test_new_scores_drop_the_threshold(line):
+def test_new_scores_drop_the_threshold(line, caplog):
     assert fgblocks.recalibrate(line / "sure", line / "fresh").model.config.min_probability is None
-    model = fgblocks.load_model(line / "sure")
-    fgblocks.calibrate(model, [(torch.randn(9, 3, 32, 32), torch.arange(9) % 3)], supervised=True)
-    assert model.config.min_probability is None
+    assert "promised accuracy is dropped" in caplog.text
+    batches = [(torch.randn(9, 3, 32, 32), torch.arange(9) % 3)]
+    for options in ({"supervised": True}, {"only": "whiten"}):
+        model = fgblocks.build_model(f"{SPEC}+whiten(dim=4)", num_classes=3, **SMALL)
+        model.config.min_probability = 0.9
+        fgblocks.calibrate(model, batches, **options)
+        assert model.config.min_probability is None
+
+
+def test_a_model_is_recalibrated_in_its_own_folder(line, tmp_path):
+    own = shutil.copytree(line / "model", tmp_path / "own")
+    with pytest.raises(ValueError, match="--overwrite"):
+        fgblocks.recalibrate(own, line / "fresh", own, accuracy=0.85)
+    fgblocks.recalibrate(own, line / "fresh", own, accuracy=0.85, overwrite=True)
+    assert (own / "config.json").read_text() == (line / "sure/config.json").read_text()
 
 
 def test_photos_that_prove_nothing_are_refused(line, tmp_path):
     few = write(tmp_path / "few", 4, 3, seed=3)
+    others = write(tmp_path / "others", 30, 3, seed=3, tints={"a": (0, 0, 0), "b": (9, 9, 9)})
     for data, accuracy, message in [
         (line / "data/train", None, "not to have learned from"),
+        (others, None, "none of the model's, which are blue, green, red"),
         (few, None, "label 8 more"),
         (few, 0.98, "more like them.* 149 independent"),
         (few, 1, "between 0 and 1"),
@@ -109,8 +152,9 @@ def test_strangers_count_against_the_promise(line, tmp_path):
 def test_new_classes_are_scored_as_an_open_set(line, tmp_path):
     tints = TINTS | {"crimson": TINTS["red"], "grey": (13, 13, 13)}
     data, page = write(tmp_path / "data", 10, 3, seed=5, tints=tints), tmp_path / "page.html"
-    figures = fgblocks.evaluate(line / "model", data, report=page, csv=tmp_path / "rows.csv")
     rows = fgblocks.predict(line / "model", files := sorted(data.glob("*/*")))
+    copy = shutil.copy(line / "data/train/red/0.png", data / "crimson/seen.png")
+    figures = fgblocks.evaluate(line / "model", data, report=page, csv=tmp_path / "rows.csv")
     is_new = np.array([file.parent.name not in TINTS for file in files])
     unknown = 100 * np.array([row["unknown"] for row in rows])
     assert figures["photos"] == 30 and figures["top1"] == 100
@@ -125,7 +169,11 @@ def test_new_classes_are_scored_as_an_open_set(line, tmp_path):
     )
     passed = page.read_text().partition("Strangers that passed")[2]
     assert "crimson" in passed and "grey" not in passed
-    assert len((tmp_path / "rows.csv").read_text().splitlines()) == 51
+    lines = (tmp_path / "rows.csv").read_text(encoding="utf-8-sig").splitlines()
+    table = {row["path"]: row for row in csv.DictReader(lines)}
+    assert [path for path, row in table.items() if row["duplicate"] == "true"] == [str(copy)]
+    assert [table[str(file)]["answer"] or None for file in files] == [r["answer"] for r in rows]
+    assert [table[str(file)]["right"] == "false" for file in files] == is_new.tolist()
     (data / "red").rename(data / "Red")
     with pytest.raises(ValueError, match="spell it 'red'"):
         fgblocks.evaluate(line / "model", data)
