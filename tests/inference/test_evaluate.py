@@ -124,13 +124,12 @@ def test_new_classes_are_scored_by_recall(request, kind, places, tmp_path):
     assert (figures["split"], figures["recall@5"]) == ("all", pytest.approx(expected))
 
 
-def test_a_few_new_classes_need_a_task(classifier, data, tmp_path):
+def test_a_few_new_classes_are_named_and_may_be_searched(classifier, data, tmp_path):
     test = shutil.copytree(data / "test", tmp_path / "photos")
     (test / "blue").rename(test / "bleu")
-    refused = run("evaluate", classifier, "--data", test, status=1)
-    assert "--task retrieval" in refused
-    assert "'bleu'" in refused
-    assert "recall@1: 100.00" in run("evaluate", classifier, "--data", test, "--task", "retrieval")
+    assert "as an open set: bleu" in run("evaluate", classifier, "--data", test)
+    for flags in (("--task", "retrieval"), ("--rank", 1)):
+        assert "photos: 12\nrecall@1: 100.00" in run("evaluate", classifier, "--data", test, *flags)
 
 
 @pytest.mark.parametrize("write", [write_sets, write_clips])
