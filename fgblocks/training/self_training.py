@@ -8,7 +8,8 @@
 
 Both changes to the names fail where classes have few photos. So they shrink with the coverage κ,
 the mean over the classes of n / (n + 3): the bias is 0.6 κ of the whole, and the classifier's share
-is 0.65 κ², unless folds of the labels clearly prefer another. A class with no photo keeps its name.
+is 0.65 κ². Folds of the labels may raise that share for the rounds, and change it for the result,
+where they clearly prefer another. A class with no photo keeps its name.
 
 `vectors` are (n, D), and `labels` are (n,) integers, with -1 for no label.
 """
@@ -47,9 +48,8 @@ class _Parts(NamedTuple):
     out_of_fold: Tensor  # (n, classes), of the fitted one
     counts: Tensor  # (classes,) of the rows that it was fitted on
 
-    @property
-    def usual_share(self) -> float:
-        return MOST_FITTED_SHARE * _coverage(self.counts) ** 2 if self.names.any() else 1.0
+    def usual_share(self, least: float) -> float:
+        return max(least, MOST_FITTED_SHARE * _coverage(self.counts) ** 2)
 
     def weights(self, share: float) -> Tensor:
         return self.names.lerp(self.fitted, share * (self.counts > 0)[:, None].float())
@@ -71,14 +71,18 @@ def self_train(
     The labelled rows come first, and `folds` divide them. Guesses would carry a label into every
     fold, so all the rounds are run again without each fold's groups.
     """
+    known, least = labels >= 0, 0.0 if names.any() else 1.0  # the classifier's least share
+    checked = class_is_seen(labels[known], folds).nonzero()[:, 0]
+    if names.any() and len(checked) and not known.all():  # Poor names must not lead the guesses.
+        alone = self_train(vectors[known], labels[known], groups[known], folds, names, balance)
+        least = 1 - alone.share_of_names
     x, names = pad(vectors, (0, 1), value=1.0), pad(names, (0, 1))
-    whole, is_scored = _rounds(x, labels, groups, names, balance), labels < 0
-    checked = class_is_seen(labels[labels >= 0], folds).nonzero()[:, 0]
-    shares = [whole.usual_share, *(OTHER_SHARES if names.any() and len(checked) else ())]
+    whole, is_scored = _rounds(x, labels, groups, names, least, balance), ~known
+    shares = [whole.usual_share(least), *(OTHER_SHARES if names.any() and len(checked) else ())]
     tried = torch.stack([whole.scores(x, share) for share in shares])
     for held in folds if len(checked) else ():
         rest = ~torch.isin(groups, groups[held])
-        parts = _rounds(x[rest], labels[rest], groups[rest], names, balance)
+        parts = _rounds(x[rest], labels[rest], groups[rest], names, least, balance)
         tried[:, held] = torch.stack([x[held] @ parts.weights(share).T for share in shares])
 
     best, temperature = 0, 1.0
@@ -106,7 +110,9 @@ def explain_labels(scores: Tensor, labels: Tensor) -> bool:
     return float(((own + 1) / 2).log().sum()) > math.log(2)
 
 
-def _rounds(x: Tensor, labels: Tensor, groups: Tensor, names: Tensor, balance: bool) -> _Parts:
+def _rounds(
+    x: Tensor, labels: Tensor, groups: Tensor, names: Tensor, least: float, balance: bool
+) -> _Parts:
     known, pool = (labels >= 0).nonzero()[:, 0], (labels < 0).nonzero()[:, 0]
     names = names - names.mean(0)
     if len(pool) and names.any():
@@ -128,7 +134,7 @@ def _rounds(x: Tensor, labels: Tensor, groups: Tensor, names: Tensor, balance: b
 
     parts = fit(known, labels[known])
     for share in SHARES_KEPT if len(pool) else ():
-        scores = parts.scores(x, parts.usual_share)[pool]
+        scores = parts.scores(x, parts.usual_share(least))[pool]
         kept = surest(scores, share)
         guesses = scores[kept].argmax(1)
         parts = fit(torch.cat([known, pool[kept]]), torch.cat([labels[known], guesses]))

@@ -47,6 +47,16 @@ def test_the_folds_prefer_many_labels_to_poor_names():
     assert fitted(draw(labels), labels, names).share_of_names <= 0.25
 
 
+def test_names_that_are_half_wrong_do_not_lead_the_guesses():
+    draw, names = world(0.2)
+    labels, truth = torch.arange(50) % CLASSES, torch.arange(1000) % CLASSES
+    names[:4], vectors, x = names[:4].roll(1, 0), draw(torch.arange(550) % CLASSES), draw(truth)
+    alone = fitted(vectors[:50], labels, 0 * names)
+    both = fitted(vectors, torch.cat([labels, torch.full((500,), -1)]), names)
+    right = [((x @ f.weight.T + f.bias).argmax(1) == truth).float().mean() for f in (alone, both)]
+    assert right[1] >= right[0]
+
+
 def test_guesses_do_not_carry_a_label_into_its_own_fold():
     """Each labelled photo has its own cluster of unlabelled ones, and an arbitrary label."""
     centres, labels = normalize(torch.randn(40, 200)), torch.arange(40) % 4
