@@ -39,10 +39,10 @@ def claimed(out: Path, overwrite: bool, resume: bool) -> Iterator[None]:
     """Hold `out` for one run, unless that would replace an earlier one unasked."""
     with locked(out):
         check_model_files(out)
-        check_replaceable(out / RECIPE)
         resumable = (out / CHECKPOINT).exists()
         if not (resume and resumable):  # `read_checkpoint` says what is wrong with that one.
             check_replaceable(out / CHECKPOINT, is_checkpoint)
+            check_replaceable(out / RECIPE)
             if not overwrite and (resumable or holds_model(out)):
                 way = "--resume continues it" if resumable else "it cannot be resumed"
                 raise ValueError(f"{out} already holds a run: {way}, and --overwrite replaces it")

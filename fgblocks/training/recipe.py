@@ -4,6 +4,7 @@ import logging
 import math
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -13,7 +14,7 @@ import timm.optim
 import tomli_w
 import torch
 
-from ..files import writing
+from ..files import check_replaceable, writing
 from ..models.model import Model
 from ..options.declaring import check_number
 from ..photos.preprocessing import CROP_AREA
@@ -137,8 +138,11 @@ class Recipe:
         return asdict(self, dict_factory=lambda d: {k: "auto" if v is None else v for k, v in d})
 
     def save(self, folder: Path) -> None:
-        with writing(folder / RECIPE) as draft:
-            draft.write_text(tomli_w.dumps(self.to_dict()), encoding="utf-8")
+        """Write `recipe.toml`. One that a resumed run finds edited or copied is left alone."""
+        with suppress(ValueError):
+            check_replaceable(folder / RECIPE)
+            with writing(folder / RECIPE) as draft:
+                draft.write_text(tomli_w.dumps(self.to_dict()), encoding="utf-8")
 
 
 def read_recipe(source: Any) -> Recipe:
