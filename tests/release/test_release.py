@@ -91,7 +91,10 @@ def test_saved_models_and_descriptors_give_the_same_answers(command, then, tmp_p
 @pytest.mark.parametrize("expected", saved("*/expected.safetensors"))
 def test_a_fitted_model_opens_whole_and_gives_the_same_outputs(expected):
     model, then = fgblocks.load_model(expected.parent), load_file(expected)
-    assert_equal_to(dict(model.state_dict()), load_file(expected.with_name("model.safetensors")), 0)
+    state = load_file(expected.with_name("model.safetensors"))
+    if (digests := state.pop("photos.fitted_on", None)) is not None:
+        assert model.config.fitted_on == [row.numpy().tobytes().hex() for row in digests]
+    assert_equal_to(dict(model.state_dict()), state, 0)
     assert_equal_to(model(then["input"]), then["output"], 1e-3)
     assert_equal_to(model.embed(then["input"]), then["embedding"], 1e-3)
 
