@@ -8,8 +8,9 @@
 
 Both changes to the names fail where classes have few photos. So they shrink with the coverage κ,
 the mean over the classes of n / (n + 3): the bias is 0.6 κ of the whole, and the classifier's share
-is 0.65 κ². Folds of the labels may raise that share for the rounds, and change it for the result,
-where they clearly prefer another. A class with no photo keeps its name.
+is 0.65 κ². Folds of the labels change that share where they clearly prefer another: for the result,
+and also for the rounds if the labels alone outweigh the names. A class with no photo keeps its
+name.
 
 `vectors` are (n, D), and `labels` are (n,) integers, with -1 for no label.
 """
@@ -75,7 +76,7 @@ def self_train(
     checked = class_is_seen(labels[known], folds).nonzero()[:, 0]
     if names.any() and len(checked) and not known.all():  # Poor names must not lead the guesses.
         alone = self_train(vectors[known], labels[known], groups[known], folds, names, balance)
-        least = 1 - alone.share_of_names
+        least = 1 - alone.share_of_names if alone.share_of_names < 0.5 else 0.0
     x, names = pad(vectors, (0, 1), value=1.0), pad(names, (0, 1))
     whole, is_scored = _rounds(x, labels, groups, names, least, balance), ~known
     shares = [whole.usual_share(least), *(OTHER_SHARES if names.any() and len(checked) else ())]
