@@ -58,6 +58,7 @@ def recalibrate(options: RecalibrateOptions) -> Recalibrated:
         log.info("%s", story := _story(figures, fresh))
         if out:
             model.save_pretrained(out)
+            story += " The card of MODEL says how it was fitted, and who or what gave its labels."
             describe_model(out, model, task, fresh, {"Fresh": figures}, ["MODEL"], options, story)
     write_json(options.json, figures)
     return Recalibrated(model.cpu().eval(), figures)

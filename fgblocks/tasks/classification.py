@@ -194,8 +194,9 @@ class Classification(OpenSetTask):
 
     def present(self, outputs: Tensor, thumbnails: Tensor | None = None) -> dict[str, Tensor]:
         probabilities, doubts = outputs.softmax(1), super().present(outputs, thumbnails)
-        is_sure = probabilities.amax(1) >= (self._saved_least or 0)
-        is_sure = is_sure & ~doubts["unknown"] if doubts else is_sure
+        if not doubts:  # It has no thresholds, so it would always answer.
+            return {"probabilities": probabilities}
+        is_sure = (probabilities.amax(1) >= (self._saved_least or 0)) & ~doubts["unknown"]
         answer = probabilities.argmax(1).where(is_sure, -1)
         return {"probabilities": probabilities, **doubts, "answer": answer}
 
