@@ -97,8 +97,12 @@ class Runtime:
     def place(self, model: Module) -> Module:
         """Move `model` to the device, and make its convolutions channels-last for speed."""
         model.to(self.device)
-        if self.device.type in CHANNELS_LAST:
-            nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+        for layer in model.modules() if self.device.type in CHANNELS_LAST else ():
+            if self.device.type == "cpu" and _crashes_channels_last(layer):
+                if _channels_first not in layer._forward_pre_hooks.values():
+                    layer.register_forward_pre_hook(_channels_first)
+            elif isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+                nn.utils.convert_conv2d_weight_memory_format(layer, torch.channels_last)
         return model
 
     def lay_out(self, x: Tensor) -> Tensor:
@@ -233,6 +237,17 @@ class Runtime:
     @property
     def _pins(self) -> bool:
         return self.device.type == "cuda"
+
+
+def _crashes_channels_last(layer: nn.Module) -> bool:
+    """Whether its backward pass corrupts memory in PyTorch 2.14 with AVX-512, as in MobileOne."""
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
+
+
+def _channels_first(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].contiguous()
 
 
 def host_memory() -> int:

@@ -59,3 +59,15 @@ def test_gathering_a_view_sends_the_view_alone(monkeypatch):
         gathered = runtime.gather([item])
         assert repr(gathered) == repr([item, item])
         assert sent.pop() < 1.5 * row.nbytes
+
+
+def test_a_narrow_strided_projection_trains_on_a_cpu():
+    """Channels last, its backward pass would crash the process on some processors."""
+    net = torch.nn.Sequential(torch.nn.Conv2d(3, 48, 1, 2), torch.nn.Conv2d(48, 8, 3))
+    x, runtime = torch.randn(2, 3, 224, 224), Runtime.create("cpu")
+    (expected,) = torch.autograd.grad(net(x).square().mean(), net[0].weight)
+    runtime.place(runtime.place(net))
+    output = net(x.contiguous(memory_format=torch.channels_last))
+    (found,) = torch.autograd.grad(output.square().mean(), net[0].weight)
+    torch.testing.assert_close(found, expected)
+    assert output.is_contiguous(memory_format=torch.channels_last)
