@@ -118,3 +118,13 @@ def test_crops_and_several_labels_keep_their_columns(photos, tmp_path):
         first = fgblocks.fit(SPEC, data, csv=tmp_path / "next.csv", **SMALL).model
         again = fgblocks.fit(SPEC, tmp_path / "next.csv", **SMALL).model
         assert again.fingerprint() == first.fingerprint()
+
+
+def test_a_row_with_no_label_may_have_any_split(photos, tmp_path):
+    rows = [[file, file.parent.name, "train"] for file in sorted(photos.glob("train/*/*"))]
+    rows[0][1:], rows[1][1:] = ["", "to do"], ["", ""]
+    write_rows(table := tmp_path / "rows.csv", [["path", "label", "split"], *rows])
+    assert len(fgblocks.fit(SPEC, table, **SMALL).to_label) == 2
+    write_rows(table, [["path", "label", "split"], *rows[2:], [rows[0][0], "blue", "to do"]])
+    with pytest.raises(ValueError, match="split must be train, val or test"):
+        fgblocks.fit(SPEC, table, **SMALL)

@@ -111,7 +111,7 @@ def from_table(source: Source, table: Table, columns: Mapping[str, str]) -> Exam
             raise table.error(row, "each row needs a path")
         label = _label(table, row, record, column)
         awaits = not label and (labelled or source.guesses)  # It may lack a split and a role too.
-        split = "all" if awaits and not record.get("split") else _split(table, row, record)
+        split = _split(table, row, record, awaits)
         is_scored = not awaits and split != "train"
         needs_role = "role" in record and (record["role"] or (is_scored and split != "val"))
         if needs_role and not role and not only_labels:
@@ -216,11 +216,13 @@ def _role(table: Table, row: Row, record: Record) -> str | None:
     return role_named(record.get("role", "")) or role_named(record.get("split", ""))
 
 
-def _split(table: Table, row: Row, record: Record) -> str:
+def _split(table: Table, row: Row, record: Record, awaits_label: bool) -> str:
     if "split" not in record:
         return "all"
     if split := "test" if role_named(record["split"]) else split_named(record["split"]):
         return split
+    if awaits_label:
+        return "all"
     raise table.error(row, f"split must be train, val or test, found {record['split']!r}")
 
 
