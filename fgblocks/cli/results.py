@@ -18,8 +18,8 @@ _COSTS = ("Width", "Size", "GFLOPs", "ms")
 
 
 def show_fit(fitted: "Fitted") -> None:
-    details, groups = fitted.details, fitted.groups
-    for spec, cause in fitted.selection.left_out.failed.items():
+    details, groups, failed = fitted.details, fitted.groups, fitted.selection.left_out.failed
+    for spec, cause in failed.items():
         if spec != fitted.model.spec:
             printing.say(f"Left out {spec}: {cause}")
     if groups["source"] == "found":
@@ -55,9 +55,7 @@ def show_fit(fitted: "Fitted") -> None:
         printing.say(f"Cross-validated {fitted.folds}")
     if fitted.score:
         printing.say(f"Test {fitted.score}")
-    if (
-        fitted.model.spec in fitted.selection.left_out.failed
-    ):  # The warning has said that it is saved.
+    if fitted.model.spec in failed:  # The warning has said that it is saved.
         raise typer.Exit(1)
 
 

@@ -34,7 +34,7 @@ def read_classes(source: Any) -> dict[str, str]:
     if repeated := [label for label, times in Counter(labels).items() if times > 1]:
         raise ValueError(f"{where} names the class {repeated[0]!r} twice")
     texts = (clean_name(text_of(text)) for _, text in pairs)
-    return {label: text or _in_words(label) for label, text in zip(labels, texts, strict=True)}
+    return {label: text or name_in_words(label) for label, text in zip(labels, texts, strict=True)}
 
 
 def _in_file(path: Path) -> list[tuple[str, str]]:
@@ -49,5 +49,6 @@ def _in_file(path: Path) -> list[tuple[str, str]]:
     return [(name, "") for name in names[header:] if name]
 
 
-def _in_words(label: str) -> str:
+def name_in_words(label: str) -> str:
+    """`017.Fish_Crow` -> `Fish Crow`."""
     return re.sub(r"^\d+\.(?=\D)", "", label).replace("_", " ").strip()

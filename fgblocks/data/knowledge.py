@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..backbones.text_tower import SIGLIP, embed_texts, has_text_tower
 from ..spec.parser import Term
-from .classes import read_classes
+from .classes import name_in_words, read_classes
 from .examples import clean_name
 from .tables import NOTE_HEADERS, Table, read_table, read_text
 
@@ -225,7 +225,7 @@ def _words(text: str) -> str:
 
 def _plain(name: str) -> str:
     """`017.Fish_Crow` -> `fish crow`."""
-    return _words(re.sub(r"^\d+\.(?=\D)", "", name))
+    return _words(name_in_words(name))
 
 
 def _match(class_names: Sequence[str], keys: Iterable[str], path: object) -> dict[str, str]:

@@ -61,7 +61,7 @@ def evaluate(options: EvaluateOptions) -> Record:
         extra.warn()
         figures |= {key: value for key, value in extra.figures.items() if key not in figures}
     figures["trained_on"], seen = _trained_on(loaded, score)
-    table, met = _table(score), list[Row]()
+    met: list[Row] = []
     if isinstance(main, Classification) and (strangers or loaded.config.min_probability):
         known = main.predictions(outputs, blank=main.blank(inputs))
         met = _predictions(main, replace(inputs.with_examples(strangers), targets=None))
@@ -71,6 +71,8 @@ def evaluate(options: EvaluateOptions) -> Record:
         strangers, met = strangers.take(rows), [met[row] for row in rows]
         figures |= answer_figures([*score.examples, *strangers], known + met)
         figures |= {"open_set": open_set_figures(known, met)} if met else {}
+    else:
+        table = _table(score)
     write_json(options.json, figures)
     write_csv(options.csv, table)
     if options.report:

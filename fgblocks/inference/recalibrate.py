@@ -110,7 +110,8 @@ def _recalibrate(
     if (number := len(groups.unique())) < len(fresh):
         log.info("The %s are in %s, so they count as fewer.", count(fresh), plural(number, "group"))
     labels = torch.tensor([index.get(example.label, -1) for example in fresh])
-    before, (known, _) = model.config.temperature, split_off_strangers(fresh, task.names)
+    known = fresh.take((labels >= 0).nonzero()[:, 0].tolist())  # now in their groups
+    before = model.config.temperature
     task.set_confidence(model, outputs[labels >= 0], known)
     task = task.changed(novelty_threshold=model.config.novelty_threshold)
     outputs, blank = outputs * before / model.config.temperature, task.blank(inputs)

@@ -15,8 +15,8 @@ def split_off_strangers(examples: Examples, names: Sequence[str]) -> tuple[Examp
     for label in sorted({example.label for example in examples} - known.keys()):
         if name := spellings.get(label.casefold()):
             raise ValueError(f"{examples.source} has the class {label!r}; spell it {name!r}")
-    parts = ([e for e in examples if (e.label in known) == wanted] for wanted in (True, False))
-    return examples.with_rows(next(parts)), examples.with_rows(next(parts))
+    strangers = examples.with_rows(e for e in examples if e.label not in known)
+    return examples.with_rows(e for e in examples if e.label in known), strangers
 
 
 def answer_figures(examples: Sequence[Example], predictions: Sequence[Row]) -> dict[str, Any]:

@@ -48,6 +48,8 @@ class Fit(NamedTuple):
     def without_guesses(self) -> "Fit":
         """Keep the outputs that a person's label can check."""
         rows = [row for row, example in enumerate(self.scored) if not example.guessed]
+        if len(rows) == len(self.scored):  # The outputs may be too large to copy.
+            return self
         return self._replace(scored=self.scored.take(rows), out_of_fold=self.out_of_fold[rows])
 
 

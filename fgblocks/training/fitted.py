@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..data.examples import Example, Examples, count, group_numbers
 from ..models.describing import in_words
@@ -27,29 +28,29 @@ class Fitted:
     read: Sequence[Example]  # the examples of every split
     remarks: Mapping[str, str | None]  # sentences for the user, by their keys in the JSON
 
-    @property
+    @cached_property
     def ranking(self) -> list[Row]:
         """The heads that were tried, best first, by examples that their fits had not seen."""
         return list(map(self._record, self.selection.candidates))
 
-    @property
+    @cached_property
     def test(self) -> Row | None:
         """The figures of `evaluate --json`, if there is anything to score on."""
         return _figures(self.score)
 
-    @property
+    @cached_property
     def groups(self) -> Row:
         """The groups' `source`, and their `count` among the training examples."""
         source = "none" if self.examples.grouping == "auto" else self.examples.grouping
         return {"source": source, "count": len(set(group_numbers(self.examples)))}
 
-    @property
+    @cached_property
     def duplicates(self) -> list[list[str]]:
         """Pairs of a photo and its copy in a later split."""
         pairs = dict.fromkeys((e.copy_of, e.path) for e in self.read if e.copy_of)
         return [[str(original), str(copy)] for original, copy in pairs]
 
-    @property
+    @cached_property
     def details(self) -> Row:
         left_out = self.selection.left_out
         failed = left_out.failed | left_out.too_large

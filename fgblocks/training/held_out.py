@@ -10,6 +10,7 @@ from ..data.inputs import Inputs
 from ..models.model import Model
 from ..tasks.accuracy import Accuracy
 from ..tasks.matching import Matching
+from ..tasks.novelty import KNOWN_SHARE
 from ..tasks.score import Score, Z, standard_error
 from ..tasks.splitting import can_calibrate, is_fitted_on
 from ..tasks.task import Task, check_outputs
@@ -17,7 +18,7 @@ from ..tasks.task import Task, check_outputs
 log = logging.getLogger("fgblocks")
 
 LEAST_GAP = 5.0  # points, by which a split must differ as well as by more than noise
-EXPECTED_UNKNOWN = 5.0  # percent
+EXPECTED_UNKNOWN = 100 - 100 * KNOWN_SHARE  # percent
 
 
 def calibrate_on_val(task: Task, model: Model, inputs: Inputs) -> Score | None:
